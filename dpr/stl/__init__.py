@@ -1,0 +1,29 @@
+"""Signal temporal logic: formulas, their parser and their robustness."""
+
+from dpr.stl.explanation import Violation, explain
+from dpr.stl.formula import (
+    Formula,
+    always,
+    conjuncts,
+    constant,
+    eventually,
+    fall,
+    historically,
+    next,
+    once,
+    predicate,
+    prev,
+    rise,
+    signal,
+    since,
+    unless,
+    until,
+)
+from dpr.stl.parser import ParseError, parse
+from dpr.stl.semantics import evaluate, satisfied, smoothing_error
+
+__all__ = [
+    "Formula", "ParseError", "Violation", "always", "conjuncts", "constant", "evaluate", "eventually",
+    "explain", "fall", "historically", "next", "once", "parse", "predicate", "prev", "rise", "satisfied",
+    "signal", "since", "smoothing_error", "unless", "until",
+]  # fmt: skip

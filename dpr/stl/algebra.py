@@ -1,0 +1,73 @@
+"""What `and` and `or` mean: exactly, or smoothly."""
+
+import dataclasses
+import math
+from typing import Any, Literal, Protocol
+
+import jax
+import jax.numpy as jnp
+
+from dpr.errors import unknown_name
+
+
+class Algebra(Protocol):
+    """The maximum of two arrays, and along the first axis of one. `sign=-1` asks for the minimum."""
+
+    def pair(self, sign: int, a: jax.Array, b: jax.Array) -> jax.Array: ...
+
+    def reduce(self, sign: int, xs: jax.Array) -> jax.Array: ...
+
+
+class Exact:
+    """Minimum and maximum. NaN propagates."""
+
+    def pair(self, sign: int, a: jax.Array, b: jax.Array) -> jax.Array:
+        return jnp.maximum(a, b) if sign > 0 else jnp.minimum(a, b)
+
+    def reduce(self, sign: int, xs: jax.Array) -> jax.Array:
+        # XLA's CPU reductions drop NaN on large arrays, so it is looked for explicitly.
+        return jnp.where(jnp.isnan(xs).any(0), jnp.nan, xs.max(0) if sign > 0 else xs.min(0))
+
+
+@dataclasses.dataclass(frozen=True)
+class Smooth:
+    """Log-sum-exp at a temperature.
+
+    Plain log-sum-exp lies below a minimum but above a maximum, and can call a violated formula
+    satisfied. In the mode "lower" a maximum is a log-mean-exp, so the result never exceeds the exact one.
+    """
+
+    temperature: Any
+    mode: Literal["lower", "logsumexp"] = "lower"
+
+    def __post_init__(self) -> None:
+        if self.mode not in ("lower", "logsumexp"):
+            raise unknown_name("smoothing mode", self.mode, ("lower", "logsumexp"))
+
+    def _offset(self, sign: int, count: int) -> float:
+        return math.log(count) if sign > 0 and self.mode == "lower" else 0.0
+
+    def _weight(self, sign: int, x: jax.Array, top: jax.Array) -> jax.Array:
+        is_finite = jnp.isfinite(x) & jnp.isfinite(top)
+        return jnp.where(is_finite, jnp.exp(jnp.where(is_finite, sign * (x - top), 0) / self.temperature), 0)
+
+    def _finish(self, sign: int, top: jax.Array, total: jax.Array, count: int) -> jax.Array:
+        return top + sign * self.temperature * (jnp.log(jnp.where(total > 0, total, 1)) - self._offset(sign, count))
+
+    def pair(self, sign: int, a: jax.Array, b: jax.Array) -> jax.Array:
+        top = jax.lax.stop_gradient(Exact().pair(sign, a, b))
+        return self._finish(sign, top, self._weight(sign, a, top) + self._weight(sign, b, top), 2)
+
+    def reduce(self, sign: int, xs: jax.Array) -> jax.Array:
+        top = jax.lax.stop_gradient(Exact().reduce(sign, xs))
+        return self._finish(sign, top, self._weight(sign, xs, top).sum(0), len(xs))
+
+
+class SmoothingError:
+    """Counts how far `Smooth` can be from `Exact`, in temperatures, when every predicate is given as 0."""
+
+    def pair(self, sign: int, a: jax.Array, b: jax.Array) -> jax.Array:
+        return self.reduce(sign, jnp.stack([a, b]))
+
+    def reduce(self, sign: int, xs: jax.Array) -> jax.Array:
+        return jnp.where(jnp.isfinite(xs), xs, 0).max(0) + math.log(len(xs))

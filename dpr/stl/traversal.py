@@ -1,0 +1,174 @@
+"""The one traversal of a formula, over any algebra.
+
+Negation is pushed down to the predicates, so the result is monotone in them: lower bounds on the
+predicates give a lower bound on the formula. Only the samples that the result needs are computed.
+"""
+
+import dataclasses
+import functools
+import math
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from dpr.errors import InputError
+from dpr.stl.algebra import Algebra
+from dpr.stl.formula import COMPARISONS, FUTURE, NUMERIC, PAST, Formula
+
+Leaf = Callable[[Formula, int], jax.Array]
+"""Maps a predicate and a sign (-1 negates it) to its robustness at every sample."""
+
+_STEPS = {"next": -1, "s_next": 1, "prev": -1, "s_prev": 1}
+_SIGNS = {"always": -1, "historically": -1, "eventually": 1, "once": 1, "until": 1, "since": 1, **_STEPS}
+
+
+def is_predicate(formula: Formula) -> bool:
+    return formula.op in COMPARISONS or formula.op in NUMERIC
+
+
+def steps(formula: Formula, dt: float) -> tuple[int, float]:
+    """A temporal operator's window in samples. The end may be infinite."""
+    if formula.op in _STEPS:
+        return 1, 1
+
+    def count(seconds: float) -> Any:
+        exact = seconds / dt
+        if math.isinf(exact):
+            return exact
+        if abs(exact - round(exact)) > 1e-6 * exact:
+            raise InputError(f"the bound {seconds:g} of '{formula.op}' is not a multiple of dt = {dt:g}")
+        return round(exact)
+
+    return count(formula.detail[0]), count(formula.detail[1])
+
+
+def reach(formula: Formula, dt: float) -> int:
+    """How many samples past the present the formula needs, for its bounded windows to fit."""
+    inner = max((reach(arg, dt) for arg in formula.args), default=0)
+    if formula.op in FUTURE:
+        start, end = steps(formula, dt)
+        return inner + (start if math.isinf(end) else int(end))
+    return max(inner - steps(formula, dt)[0], 0) if formula.op in PAST else inner
+
+
+def slide(combine: Callable[[Any, Any], Any], xs: Any, width: int, count: int) -> Any:
+    """`out[t] = combine(xs[t], ..., xs[t + width - 1])` for `t < count`, in O(log width) passes.
+
+    Blocks double in length and never overlap, so `combine` has to be associative but not idempotent.
+    """
+
+    def cut(tree: Any, start: int, stop: int | None) -> Any:
+        return jax.tree.map(lambda x: x[start:stop], tree)
+
+    out, covered = None, 0
+    for size in (1 << bit for bit in range(width.bit_length())):
+        if size > 1:
+            xs = combine(cut(xs, 0, -size // 2), cut(xs, size // 2, None))
+        if width & size:
+            block = cut(xs, covered, covered + count)
+            out, covered = block if out is None else combine(out, block), covered + size
+    return out
+
+
+@dataclasses.dataclass
+class Traversal:
+    """Robustness on a trace of `length` samples.
+
+    With `is_closed`, the end of the trace satisfies nothing: under an unbounded `eventually` a window
+    that does not fit is no witness, and under an unbounded `always` it is not yet due. Otherwise
+    windows are cut to the trace.
+    """
+
+    leaf: Leaf
+    algebra: Algebra
+    length: int
+    dt: float
+    is_closed: bool = False
+    dtype: Any = float
+    _cache: dict[Any, tuple[Formula, jax.Array]] = dataclasses.field(default_factory=dict)
+
+    def __call__(self, formula: Formula, lo: int, hi: int, sign: int = 1, end: int = 0) -> jax.Array:
+        """Samples `lo` to `hi - 1` of the formula, or of its negation if `sign` is -1.
+
+        `end` is +1 or -1 if what lies beyond the trace counts as true or false, and 0 if windows are cut.
+        """
+        key = (id(formula), lo, hi, sign, end)
+        if key not in self._cache:
+            self._cache[key] = formula, self._visit(formula, lo, hi, sign, end)
+        return self._cache[key][1]
+
+    def _visit(self, formula: Formula, lo: int, hi: int, sign: int, end: int) -> jax.Array:
+        def operand(index: int, polarity: int = 1) -> jax.Array:
+            return self(formula.args[index], lo, hi, sign * polarity, end)
+
+        pair = self.algebra.pair
+        match formula.op:
+            case "not":
+                return operand(0, -1)
+            case "and" | "or":
+                side = sign if formula.op == "or" else -sign
+                return functools.reduce(functools.partial(pair, side), map(operand, range(len(formula.args))))
+            case "->":
+                return pair(sign, operand(0, -1), operand(1))
+            case "iff" | "xor":
+                side = sign if formula.op == "iff" else -sign
+                p, not_p, q, not_q = (self(arg, lo, hi, s, end) for arg in formula.args for s in (side, -side))
+                return pair(-side, pair(side, not_p, q), pair(side, p, not_q))
+        if is_predicate(formula):
+            return self.leaf(formula, sign)[lo:hi]
+        return self._temporal(formula, lo, hi, sign, end)
+
+    def _temporal(self, formula: Formula, lo: int, hi: int, sign: int, end: int) -> jax.Array:
+        side = sign * _SIGNS[formula.op]  # +1 looks for one sample, -1 demands them all
+        is_future = formula.op in FUTURE
+        start, stop = steps(formula, self.dt)
+        is_open = self.is_closed and is_future and math.isinf(stop)
+        inner_end = -side if is_open else end
+        is_strong = formula.op == "s_next" and sign > 0
+        fill = inner_end if inner_end and is_future and not is_strong else -side
+        # One sample outside the trace stands for all of them.
+        room = self.length - lo if is_future else hi
+        start, last, count = min(start, room), int(min(stop, room - (fill == -side))), hi - lo
+        last = max(last, start)
+
+        def fetch(index: int, first: int, final: int, outside: int) -> jax.Array:
+            """The operand at offsets `first` to `final`, ordered away from the present."""
+            span = (lo + first, hi + final) if is_future else (lo - final, hi - first)
+            values = self._padded(formula.args[index], *span, sign, inner_end, outside)
+            return values if is_future else values[::-1]
+
+        width = last - start + 1
+        values = fetch(-1, start, last, fill)
+        if len(formula.args) == 1:
+            values = self._window(side, values, width, count)
+        else:
+            held = fetch(0, 0, last, side)
+            values = self._until(side, held[start:], values, width, count)
+            if start:
+                values = self.algebra.pair(-side, self._window(-side, held, start, count), values)
+        if is_open and end == side:  # the enclosing operator decides the samples where no window fits
+            fits = jnp.arange(lo, hi) + reach(formula, self.dt) < self.length
+            values = jnp.where(fits, values, end * jnp.inf)
+        return values if is_future else values[::-1]
+
+    def _padded(self, formula: Formula, lo: int, hi: int, sign: int, end: int, outside: int) -> jax.Array:
+        first, stop = max(lo, 0), min(hi, self.length)
+        if first >= stop:
+            return jnp.full(hi - lo, outside * jnp.inf, self.dtype)
+        values = self(formula, first, stop, sign, end)
+        return jnp.pad(values, (first - lo, hi - stop), constant_values=outside * jnp.inf)
+
+    def _window(self, side: int, values: jax.Array, width: int, count: int) -> jax.Array:
+        if count == 1:
+            return self.algebra.reduce(side, values[:width])[None]
+        return slide(functools.partial(self.algebra.pair, side), values, width, count)
+
+    def _until(self, side: int, held: jax.Array, goal: jax.Array, width: int, count: int) -> jax.Array:
+        pair = self.algebra.pair
+
+        def combine(a: Any, b: Any) -> Any:  # (held throughout the block, goal reached within it)
+            return pair(-side, a[0], b[0]), pair(side, a[1], pair(-side, a[0], b[1]))
+
+        return slide(combine, (held, goal), width, count)[1]
