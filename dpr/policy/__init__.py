@@ -1,0 +1,1 @@
+"""The `Policy` pytree, Flax networks and file formats."""

@@ -1,0 +1,23 @@
+"""Flax networks."""
+
+from collections.abc import Callable
+
+import flax.linen as nn
+import jax
+
+
+class MLP(nn.Module):
+    """Dense layers of the given sizes. With a `limit`, the output is squashed into [-limit, limit]."""
+
+    sizes: tuple[int, ...]
+    activation: Callable[[jax.Array], jax.Array] = nn.tanh
+    limit: float | None = None
+    output_scale: float = 0.01  # variance of the last layer at the start, relative to the others
+
+    @nn.compact
+    def __call__(self, x: jax.Array) -> jax.Array:
+        for size in self.sizes[:-1]:
+            x = self.activation(nn.Dense(size)(x))
+        initial = nn.initializers.variance_scaling(self.output_scale, "fan_in", "uniform")
+        x = nn.Dense(self.sizes[-1], kernel_init=initial)(x)
+        return x if self.limit is None else self.limit * nn.tanh(x)

@@ -1,0 +1,228 @@
+"""The only rollout, and the robustness of a run. Everything here describes one run and can be vmapped.
+
+Axis letters: T steps, N decisions (T / hold), C clauses of the specification.
+"""
+
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+
+from dpr.errors import InputError
+from dpr.policy.policy import Policy
+from dpr.problem import Env, Problem, System
+from dpr.stl.algebra import Algebra, Exact, Smooth
+from dpr.stl.formula import Formula
+from dpr.stl.predicates import break_ties, check_names, margin, nested, restore_ties
+from dpr.stl.semantics import monitor
+from dpr.stl.traversal import Traversal
+
+
+class Run(NamedTuple):
+    """A run at one sample."""
+
+    state: Any
+    action: Any  # the last one applied
+    reward: jax.Array  # of the last step
+    total: jax.Array  # the reward so far
+    is_done: jax.Array
+
+
+class Decision(NamedTuple):
+    obs: Any
+    raw: Any  # the last trainable layer's output, before noise and before any clip, squash or argmax
+    action: Any
+
+
+class Trace(NamedTuple):
+    signals: dict[str, jax.Array]  # [T + 1, ...], with action, reward and return where they exist
+    decisions: Decision  # [N, ...]
+    is_live: jax.Array  # [N] whether the decision came before `done`
+    rewards: jax.Array  # [N] summed over the steps for which the action was held
+    total: jax.Array  # the return
+    is_finite: jax.Array  # whether every state, signal, observation, logit, action and reward was finite
+
+
+class Outcome(NamedTuple):
+    scores: jax.Array  # [C] robustness, never 0: a tie is ±tiny by its Boolean value. -inf if not finite.
+    total: jax.Array  # the return
+
+    @property
+    def score(self) -> Any:
+        """Negative exactly when the run violates the specification."""
+        return self.scores.min(-1)
+
+
+def decide(system: System, policy: Policy | None, state: Any, noise: jax.Array | None = None) -> Decision:
+    """The action in a state. `noise` is added to the raw output."""
+    if policy is None:
+        return Decision(None, None, None)
+    obs = jax.tree.map(jnp.asarray, state if system.observe is None else system.observe(state))
+    raw, head = policy.split(obs)
+    return Decision(obs, raw, head(raw if noise is None else raw + noise))
+
+
+def start(system: System, policy: Policy | None, env: Env, key: jax.Array) -> Run:
+    """The run at time 0."""
+    state = jax.tree.map(jnp.asarray, system.init(env, key))
+    is_done = _is_done(system, state)
+    action = decide(system, policy, state).action  # only a run that starts done keeps this one
+    action = action if system.done else jax.tree.map(jnp.zeros_like, action)
+    return Run(state, action, jnp.zeros(()), jnp.zeros(()), is_done)
+
+
+def move(system: System, run: Run, action: Any, env: Env) -> Run:
+    """One step. After `done` the state and the action freeze and reward stops: there is no reset."""
+    state = _like(run.state, system.step(run.state, action, env))
+    reward = jnp.zeros(())
+    if system.reward is not None:
+        reward = _scalar("reward", system.reward(run.state, action, state)).astype(reward.dtype)
+    if system.done is not None:
+        frozen = (run.state, run.action, jnp.zeros(()))
+        state, action, reward = jax.tree.map(
+            lambda old, new: jax.lax.select(run.is_done, old, new), frozen, (state, action, reward)
+        )
+    return Run(state, action, reward, run.total + reward, _is_done(system, state))
+
+
+def sample(system: System, now: Run, following: Run) -> dict[str, jax.Array]:
+    """The signals at `now`. The action and the reward are those of the step to `following`."""
+    signals = {} if following.action is None else {"action": following.action}
+    if system.reward is not None:
+        signals |= {"reward": following.reward, "return": now.total}
+    return signals | {name: jnp.asarray(value) for name, value in system.signals(now.state).items()}
+
+
+def rollout(system: System, policy: Policy | None, env: Env, key: jax.Array, noise: jax.Array | None = None) -> Trace:
+    """Simulate one run. `noise` [N, ...] is added to the policy's raw outputs, to explore."""
+
+    def step(run: Run, action: Any, is_due: Any) -> tuple[Run, Any]:
+        following = move(system, run, action, env)
+        if system.horizon % system.hold:  # the last action is held for fewer steps
+            following = jax.tree.map(lambda new, old: jax.lax.select(is_due, new, old), following, run)
+        signals = sample(system, run, following)
+        return following, (signals, following.reward * is_due, _is_finite((following.state, following.total, signals)))
+
+    def period(carry: tuple[Run, jax.Array], inputs: Any) -> tuple[tuple[Run, jax.Array], Any]:
+        (run, is_finite), (offset, is_due) = carry, inputs
+        decision = decide(system, policy, run.state, offset)
+        if system.hold == 1:
+            following, (signals, reward, is_fine) = step(run, decision.action, True)
+        else:
+            following, (signals, reward, is_fine) = jax.lax.scan(lambda r, d: step(r, decision.action, d), run, is_due)
+        is_finite &= is_fine.all() & (_is_finite(decision) | run.is_done)
+        return (following, is_finite), (signals, decision, ~run.is_done, reward.sum())
+
+    with jax.default_matmul_precision("highest"):  # GPUs would otherwise round matrix products to TF32
+        first = start(system, policy, env, key)
+        is_due = jnp.arange(system.num_decisions * system.hold).reshape(-1, system.hold) < system.horizon
+        (last, is_finite), (signals, *rest) = jax.lax.scan(period, (first, _is_finite(first)), (noise, is_due))
+        final = sample(system, last, last)
+    signals = jax.tree.map(
+        lambda xs, x: jnp.concatenate([xs.reshape(-1, *x.shape)[: system.horizon], x[None]]), signals, final
+    )
+    decisions, is_live, rewards = rest
+    return Trace(signals, decisions, is_live, rewards, last.total, is_finite & _is_finite(final))
+
+
+def judge(problem: Problem, trace: Trace, temperature: Any = None) -> Outcome:
+    """Each clause's robustness on a trace. A `temperature` makes it smooth, and never higher."""
+    algebra: Algebra = Exact() if temperature is None else Smooth(temperature)
+    if "action" not in trace.signals and any(p.op == "signal" and p.detail[0] == "action" for p in problem.spec.walk()):
+        raise InputError("the specification names the action, but there is no policy")
+    check_names(problem.spec, trace.signals)
+    with jax.default_matmul_precision("highest"):
+        traversal = monitor(trace.signals, problem.system.dt, algebra, is_closed=True, ties=temperature is None)
+        scores = jnp.concatenate([traversal(clause, 0, 1) for clause in problem.clauses])
+    return Outcome(jnp.where(trace.is_finite & ~jnp.isnan(scores), scores, -jnp.inf), trace.total)
+
+
+def outcome(problem: Problem, policy: Policy | None, point: jax.Array, key: jax.Array) -> Outcome:
+    """Simulate and judge the run at a point of the unit cube."""
+    return judge(problem, rollout(problem.system, policy, problem.box.env(point), key))
+
+
+def simulate(problem: Problem, policy: Policy | None, env: Mapping[str, Any], key: jax.Array | None = None) -> Trace:
+    """The trace of one run in the conditions `env`. `key` seeds a noisy simulator."""
+    return _simulate(problem, policy, problem.box.pack(env), key)
+
+
+@jax.jit
+def _simulate(problem: Problem, policy: Policy | None, values: jax.Array, key: jax.Array | None) -> Trace:
+    return rollout(problem.system, policy, problem.box.unpack(values), jax.random.key(0) if key is None else key)
+
+
+def robustness(
+    problem: Problem,
+    policy: Policy | None,
+    env: Mapping[str, Any],
+    key: jax.Array | None = None,
+    *,
+    temperature: Any = None,
+) -> jax.Array:
+    """The paper's g(θ; e): by how much the run in the conditions `env` satisfies the specification.
+
+    Exact, jittable and differentiable. A run that is not finite scores -inf. At 0 a strict comparison
+    fails and any other holds. A `temperature` gives a smooth lower bound instead.
+    """
+    return _robustness(problem, simulate(problem, policy, env, key), temperature)
+
+
+@jax.jit
+def _robustness(problem: Problem, trace: Trace, temperature: Any) -> jax.Array:
+    result = judge(problem, trace, temperature)
+    return restore_ties(result.score) if temperature is None else Smooth(temperature).reduce(-1, result.scores)
+
+
+def ceiling(problem: Problem, point: jax.Array, key: jax.Array) -> jax.Array:
+    """[C] The most that any policy can score, given only the signals at time 0."""
+    system = problem.system
+    signals = jax.tree.map(jnp.asarray, dict(system.signals(system.init(problem.box.env(point), key))))
+
+    def leaf(predicate: Formula, sign: int) -> jax.Array:
+        best = jnp.full(system.horizon + 1, jnp.inf)
+        try:
+            value = jnp.inf if nested(predicate) else sign * margin(predicate, signals, {})
+        except KeyError:  # it names the action or the reward, which are the policy's doing
+            return best
+        return break_ties(predicate, sign, best.at[0].set(jnp.where(jnp.isnan(value), jnp.inf, value)))
+
+    traversal = Traversal(leaf, Exact(), system.horizon + 1, system.dt, is_closed=True)
+    return jnp.concatenate([traversal(clause, 0, 1) for clause in problem.clauses])
+
+
+def _is_finite(tree: Any) -> jax.Array:
+    result = jnp.array(True)
+    for leaf in jax.tree.leaves(tree):
+        if jnp.issubdtype(leaf.dtype, jnp.inexact):
+            result &= jnp.isfinite(leaf).all()
+    return result
+
+
+def _is_done(system: System, state: Any) -> jax.Array:
+    return jnp.array(False) if system.done is None else _scalar("done", system.done(state)).astype(bool)
+
+
+def _scalar(name: str, value: Any) -> jax.Array:
+    if jnp.size(value) != 1:
+        raise InputError(f"{name} must return one value, not an array of shape {jnp.shape(value)}")
+    return jnp.asarray(value).reshape(())
+
+
+def _like(state: Any, following: Any) -> Any:
+    """Check that `step` returned what it was given."""
+
+    def convert(path: Any, old: jax.Array, new: Any) -> jax.Array:
+        new = jnp.asarray(new)
+        if new.shape != old.shape or (new.dtype != old.dtype and jnp.result_type(old, new) != old.dtype):
+            raise InputError(
+                f"step must keep the state's shapes and types, but state{jax.tree_util.keystr(path)} went from "
+                f"{old.dtype}{list(old.shape)} to {new.dtype}{list(new.shape)}; check init, and the action's shape"
+            )
+        return new if new.dtype == old.dtype else new.astype(old.dtype)
+
+    if jax.tree.structure(following) != jax.tree.structure(state):
+        structures = f"{jax.tree.structure(following)} instead of {jax.tree.structure(state)}"
+        raise InputError(f"step must return a state like the one it is given, but returned {structures}")
+    return jax.tree.map_with_path(convert, state, following)
