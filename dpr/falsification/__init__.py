@@ -1,0 +1,17 @@
+"""Searching the unit cube for low robustness. Every method has the interface `Method`."""
+
+from dpr.falsification.baselines import Corners, CrossEntropy, Halton, Uniform
+from dpr.falsification.bayes import Bayes
+from dpr.falsification.method import Method, Objective, run, step
+
+METHODS: dict[str, Method] = {
+    "bayes": Bayes(),
+    "lcb": Bayes("lcb"),
+    "thompson": Bayes("thompson"),
+    "uniform": Uniform(),
+    "halton": Halton(),
+    "corners": Corners(),
+    "cross_entropy": CrossEntropy(),
+}
+
+__all__ = ["METHODS", "Bayes", "Corners", "CrossEntropy", "Halton", "Method", "Objective", "Uniform", "run", "step"]

@@ -1,0 +1,110 @@
+"""Search methods with no model: uniform, Halton, corners and cross-entropy."""
+
+import dataclasses
+import itertools
+import math
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+
+class DesignState(NamedTuple):
+    is_free: jax.Array  # [D]
+    offset: jax.Array  # [D] a random point that shifts the whole design
+    count: jax.Array  # points proposed so far
+
+
+class _Design:
+    """A method that ignores results."""
+
+    def init(self, key: jax.Array, is_free: jax.Array, num_clauses: int) -> DesignState:
+        return DesignState(is_free, jax.random.uniform(key, is_free.shape), jnp.zeros((), int))
+
+    def ask(self, key: jax.Array, state: DesignState, count: int) -> tuple[DesignState, jax.Array]:
+        return state._replace(count=state.count + count), self.points(key, state, state.count + jnp.arange(count))
+
+    def tell(self, state: DesignState, points: jax.Array, scores: jax.Array) -> DesignState:
+        return state
+
+    def points(self, key: jax.Array, state: DesignState, indices: jax.Array) -> jax.Array:
+        raise NotImplementedError
+
+
+@dataclasses.dataclass(frozen=True)
+class Uniform(_Design):
+    """Independent uniform points."""
+
+    def points(self, key: jax.Array, state: DesignState, indices: jax.Array) -> jax.Array:
+        return jax.random.uniform(key, (len(indices), len(state.offset)))
+
+
+@dataclasses.dataclass(frozen=True)
+class Halton(_Design):
+    """The Halton sequence, with permuted digits and a random shift, so that each point is uniform."""
+
+    def points(self, key: jax.Array, state: DesignState, indices: jax.Array) -> jax.Array:
+        primes = (n for n in itertools.count(2) if all(n % k for k in range(2, math.isqrt(n) + 1)))
+        bases = np.fromiter(primes, np.int32, len(state.offset))
+        multipliers = np.random.default_rng(0).integers(1, bases).astype(np.int32)
+        rank = jnp.maximum(jnp.cumsum(state.is_free) - 1, 0)  # free coordinates get the smallest bases
+        base, multiplier = jnp.asarray(bases)[rank][None], jnp.asarray(multipliers)[rank][None]
+
+        def add_digit(_: int, carry: tuple[jax.Array, ...]) -> tuple[jax.Array, ...]:
+            rest, weight, total = carry
+            digit = jax.lax.rem(jax.lax.rem(rest, base) * multiplier, base)
+            return jax.lax.div(rest, base), weight / base, total + digit * weight / base
+
+        rest = jnp.broadcast_to(indices[:, None].astype(jnp.int32), (len(indices), len(bases)))
+        total = jax.lax.fori_loop(0, 24, add_digit, (rest, jnp.ones(base.shape), jnp.zeros(rest.shape)))[2]
+        return (total + state.offset[None]) % 1
+
+
+@dataclasses.dataclass(frozen=True)
+class Corners(_Design):
+    """Random corners of the box. None comes twice until all have come, for up to 20 free coordinates."""
+
+    def points(self, key: jax.Array, state: DesignState, indices: jax.Array) -> jax.Array:
+        rank = jnp.maximum(jnp.cumsum(state.is_free) - 1, 0)[None]
+        code = indices[:, None].astype(jnp.uint32) * np.uint32(0x9E3779B1)  # odd, so it permutes the low bits
+        listed = (code >> jnp.minimum(rank, 31).astype(jnp.uint32) & 1) != (state.offset[None] > 0.5)
+        drawn = jax.random.bernoulli(key, shape=listed.shape)
+        return jnp.where(state.is_free.sum() <= 20, listed, drawn).astype(float)
+
+
+class CrossEntropyState(NamedTuple):
+    mean: jax.Array  # [D]
+    spread: jax.Array  # [D]
+    points: jax.Array  # [population, D] the latest results
+    scores: jax.Array  # [population]
+    pending: jax.Array  # results since the last refit
+
+
+@dataclasses.dataclass(frozen=True)
+class CrossEntropy:
+    """A clipped Gaussian, refitted to the worst runs of each generation."""
+
+    population: int = 48
+    elites: int = 8
+    smoothing: float = 0.7
+
+    def init(self, key: jax.Array, is_free: jax.Array, num_clauses: int) -> CrossEntropyState:
+        centre = jnp.full(is_free.shape, 0.5, float)
+        points, scores = jnp.tile(centre, (self.population, 1)), jnp.full(self.population, jnp.inf, float)
+        return CrossEntropyState(centre, centre, points, scores, jnp.zeros((), int))
+
+    def ask(self, key: jax.Array, state: CrossEntropyState, count: int) -> tuple[CrossEntropyState, jax.Array]:
+        noise = jax.random.normal(key, (count, len(state.mean)))
+        return state, jnp.clip(state.mean[None] + state.spread[None] * noise, 0, 1)
+
+    def tell(self, state: CrossEntropyState, points: jax.Array, scores: jax.Array) -> CrossEntropyState:
+        pending = state.pending + len(points)
+        points = jnp.concatenate([points, state.points])[: max(self.population, len(points))]
+        scores = jnp.concatenate([scores.min(1), state.scores])[: len(points)]
+        elites = points[jax.lax.top_k(-scores, self.elites)[1]]
+        rate = self.smoothing * (pending >= self.population)
+        mean = state.mean + rate * (elites.mean(0) - state.mean)
+        spread = jnp.maximum(state.spread + rate * (elites.std(0) - state.spread), 0.02)
+        pending = jnp.where(rate > 0, 0, pending)
+        return CrossEntropyState(mean, spread, points[: self.population], scores[: self.population], pending)

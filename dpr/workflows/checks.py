@@ -1,0 +1,105 @@
+"""Turning what a user passes into what the pure layer takes, or into a clear error."""
+
+import dataclasses
+import numbers
+import os
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from dpr.errors import InputError, one_line
+from dpr.policy.files import load_policy
+from dpr.policy.policy import Policy
+from dpr.problem import Box, Problem
+from dpr.rollout import decide, judge, rollout
+
+
+def as_key(key: Any) -> jax.Array:
+    """A typed key from a typed key, a raw one or a seed."""
+    if isinstance(key, numbers.Integral):
+        return jax.random.key(int(key))
+    dtype, shape = getattr(key, "dtype", None), getattr(key, "shape", None)
+    if dtype == jnp.uint32 and shape == (2,):
+        return jax.random.wrap_key_data(key)
+    if dtype is None or not jnp.issubdtype(dtype, jax.dtypes.prng_key) or shape:
+        raise InputError(f"the first argument must be one JAX random key or a seed, not a {type(key).__name__}")
+    return key
+
+
+def positive(name: str, value: Any, kind: type = numbers.Integral) -> None:
+    if not isinstance(value, kind) or not value > 0:  # type: ignore[operator]
+        raise InputError(f"{name} must be a positive {'integer' if kind is numbers.Integral else 'number'}: {value!r}")
+
+
+def as_policy(problem: Problem, policy: Any) -> Policy | None:
+    """Check that the policy and the problem fit each other. Nothing is simulated."""
+    if not isinstance(problem, Problem):
+        raise InputError(f"expected a dpr.Problem, not a {type(problem).__name__}")
+    if isinstance(policy, str | os.PathLike):
+        policy = load_policy(policy)
+    elif any(base.__module__.startswith("flax.") for base in type(policy).__mro__):
+        policy = Policy.from_flax(policy)
+    elif callable(policy) and not isinstance(policy, Policy):
+        policy = Policy(_Fixed(policy), ())
+    elif not isinstance(policy, Policy | None):
+        raise InputError(f"expected a dpr.Policy, not a {type(policy).__name__}; wrap it as Policy(apply, params)")
+    doing = "the policy does not fit the observation"
+    try:
+        decision = _first_decision.eval_shape(problem, policy)
+        doing = "the system fails with no policy"
+        if policy is not None:
+            doing = f"the system fails on the policy's action of shape {decision.action.shape}"
+            _check_action(problem, decision.action)
+        _judged.eval_shape(problem, policy)
+    except InputError:
+        raise
+    except Exception as error:
+        raise InputError(f"{doing}: {one_line(error)}") from error
+    return policy and Policy(policy.apply, policy.params, policy.discrete, decision.obs)
+
+
+@dataclasses.dataclass(frozen=True)
+class _Fixed:
+    """A function of the observation alone, as a policy with no weights."""
+
+    function: Any
+
+    def __call__(self, params: Any, obs: Any) -> Any:
+        return self.function(obs)
+
+
+@jax.jit
+def _first_decision(problem: Problem, policy: Policy | None) -> Any:
+    return decide(problem.system, policy, problem.system.init(problem.box.unpack(problem.box.low), jax.random.key(0)))
+
+
+@jax.jit
+def _judged(problem: Problem, policy: Policy | None) -> Any:
+    return judge(problem, rollout(problem.system, policy, problem.box.unpack(problem.box.low), jax.random.key(0)))
+
+
+def _check_action(problem: Problem, action: jax.ShapeDtypeStruct) -> None:
+    """Refuse an action of another size than the plant reads.
+
+    JAX clamps an index that is out of range, so the plant would run on. Instead it is traced with spare
+    entries in the action, to see which of them it picks.
+    """
+    if action.ndim != 1:
+        return
+    size, system = action.shape[0], problem.system
+
+    def step(box: Box, action: jax.Array) -> Any:
+        env = box.unpack(box.low)
+        return system.step(system.init(env, jax.random.key(0)), action, env)
+
+    try:
+        jaxpr = jax.make_jaxpr(step)(problem.box, jax.ShapeDtypeStruct((size + 64,), action.dtype)).jaxpr
+    except Exception:  # the plant uses the action whole, so a wrong size fails by itself
+        return
+    uses = [eqn for eqn in jaxpr.eqns if any(var is jaxpr.invars[-1] for var in eqn.invars)]
+    stops = [eqn.params["limit_indices"][0] for eqn in uses if eqn.primitive.name == "slice"]
+    needed = max((stop for stop in stops if stop < size + 32), default=size)
+    if needed > size or (needed < size and len(stops) == len(uses) and max(stops) == needed):
+        hint = "; if the outputs are logits, pass discrete=True" if needed == 1 else ""
+        raise InputError(f"the policy has {size} output(s), but the system reads {needed}{hint}")

@@ -1,0 +1,222 @@
+"""`falsify`: look for conditions in which a policy breaks the specification."""
+
+import contextlib
+import dataclasses
+import functools
+import warnings
+from typing import Any
+
+import jax
+import numpy as np
+
+from dpr import batch
+from dpr.errors import unknown_name
+from dpr.falsification import METHODS, Bayes, Corners, Halton, Method, polish
+from dpr.policy.policy import Policy
+from dpr.problem import Problem
+from dpr.rollout import Trace, outcome
+from dpr.workflows import checks, runs
+from dpr.workflows.host import concatenate, progress_bar
+from dpr.workflows.runs import Counterexample, Runs
+
+_DEAR = 2048  # with a budget up to this, every rollout is chosen with care
+_SINGLY = 256  # and up to this, one at a time
+_MAX_EXAMPLES = 16
+
+
+@dataclasses.dataclass(frozen=True, repr=False)
+class Falsification:
+    """What a search saw. `robustness`, `env` and `key` belong to its worst run, violation or not."""
+
+    found: bool
+    robustness: float
+    env: dict[str, np.ndarray]
+    key: jax.Array
+    num_rollouts: int
+    counterexamples: tuple[Counterexample, ...]  # distinct, worst first; each was replayed alone
+    inert: tuple[str, ...]  # conditions whose value made no difference to the trajectory
+    problem: Problem
+    runs: Runs  # every rollout of the search
+    trace: Trace | None  # of the worst counterexample
+
+    @functools.cached_property
+    def explanation(self) -> list[str]:
+        """Which clauses the worst counterexample breaks, when, and by how much."""
+        return [] if self.trace is None else runs.explain(self.problem, self.trace)
+
+    def __repr__(self) -> str:
+        verdict = f"{len(self.counterexamples)} counterexample(s)" if self.found else "No counterexample"
+        place = ", ".join(f"{name} = {np.array2string(value, precision=5)}" for name, value in self.env.items())
+        lines = [f"{verdict} in {self.num_rollouts:,} rollouts.", f"Lowest robustness {self.robustness:.4g} at {place}"]
+        return "\n".join(lines + self.explanation)
+
+
+def falsify(
+    key: Any,
+    problem: Problem,
+    policy: Any = None,
+    budget: int | None = None,
+    *,
+    method: Method | str | None = None,
+    stop_early: bool = True,
+    progress: bool | None = None,
+) -> Falsification:
+    """Search the box for the lowest robustness (Eq. 1), in at most `budget` rollouts.
+
+    By default: corners, a low-discrepancy screen as large as the budget allows, Bayesian optimisation and a
+    gradient polish. `method` runs one method alone instead. The search ends with the first batch that
+    holds a counterexample, unless `stop_early` is false. The default budget is a few seconds' worth.
+    """
+    key, policy = checks.as_key(key), checks.as_policy(problem, policy)
+    cost = batch.cost(problem, policy)
+    budget = cost.affordable(10, 256, 2**18) if budget is None else budget
+    checks.positive("budget", budget)
+    with progress_bar(progress, "falsify", budget, "rollout") as bar:
+        size = 1 if budget <= _SINGLY else 4 if budget <= _DEAR else min(cost.chunk, 2 ** int(np.log2(budget / 32)))
+        search = _Search(runs.generator(key), problem, policy, int(budget), size, stop_early, bar)
+        inert = search.probe()
+        if method is None:
+            search.by_default()
+        else:
+            search.follow(as_method(method), budget)
+        return search.result(inert)
+
+
+def as_method(method: Method | str) -> Method:
+    if isinstance(method, str) and method not in METHODS:
+        raise unknown_name("search method", method, METHODS)
+    return METHODS[method] if isinstance(method, str) else method
+
+
+@dataclasses.dataclass
+class _Search:
+    """Spends a budget, `size` rollouts at a time, and keeps every result."""
+
+    rng: np.random.Generator
+    problem: Problem
+    policy: Policy | None
+    budget: int
+    size: int
+    stop_early: bool
+    bar: Any
+    spent: int = 0
+    seen: list[Runs] = dataclasses.field(default_factory=list)
+    examples: list[tuple[Counterexample, Trace]] = dataclasses.field(default_factory=list)
+    replayed: list[np.ndarray] = dataclasses.field(default_factory=list)
+
+    @property
+    def left(self) -> int:
+        """Rollouts to search with. Some are kept back to replay counterexamples."""
+        if self.stop_early and self.examples:
+            return 0
+        reserve = min(self.budget // 8, _MAX_EXAMPLES) if not self.stop_early else 1
+        return self.budget - self.spent - (reserve if self.budget > 1 else 0)
+
+    def evaluate(self, points: Any, keys: np.ndarray | None = None) -> Runs:
+        keys = runs.fresh_keys(self.rng, len(points)) if keys is None else keys
+        result = runs.run(self.problem, self.policy, points, keys, self.size)
+        self.seen.append(result)
+        self.spend(len(points) + -len(points) % self.size)
+        if self.stop_early and (result.score < 0).any():
+            self.confirm(result)
+        return result
+
+    def spend(self, count: int) -> None:
+        self.spent += count
+        self.bar.update(count)
+
+    def confirm(self, seen: Runs) -> None:
+        """Replay distinct violations alone, and keep those that fail again."""
+        failing = seen.take(seen.score < 0)
+        points = failing.points * np.asarray(self.problem.box.is_free)
+        distance = np.full(len(points), np.inf)
+        row = np.argmin(failing.score) if len(points) else 0
+        for _ in range(min(len(points), _MAX_EXAMPLES - len(self.examples), max(self.budget - self.spent, self.budget == 1))):
+            example = runs.case(self.problem, failing, int(row))
+            score, trace = runs.replay(self.problem, self.policy, example)
+            self.spend(self.budget > 1)
+            if score < 0:
+                self.examples.append((dataclasses.replace(example, robustness=runs.shown(score)), trace))
+            distance = np.minimum(distance, np.abs(points - points[row]).max(1))
+            row = np.argmax(distance)
+            if distance[row] < 1e-3:
+                break
+
+    def probe(self) -> tuple[str, ...]:
+        """Move each coordinate alone, from a few points, and name those that change nothing."""
+        free = np.flatnonzero(self.problem.box.is_free)
+        allowed = self.budget // 10 if self.budget > _DEAR else min(self.budget // 10, 32)
+        trials = min(allowed // (len(free) + 1), 16)
+        if trials < 2 or not len(free):
+            return ()
+        points = np.repeat(self.rng.random((trials, 1, self.problem.box.dim)), len(free) + 1, axis=1)
+        points[:, 1 + np.arange(len(free)), free] = points[:, 0, free] < 0.5
+        keys = np.repeat(runs.fresh_keys(self.rng, trials), len(free) + 1, axis=0)
+        result = self.evaluate(points.reshape(len(keys), -1), keys)
+        digests = result.digest.reshape(trials, -1)
+        is_inert = (digests[:, 1:] == digests[:, :1]).all(0) & ~np.isneginf(result.score).all()
+        inert = tuple(self.problem.box.labels[i] for i in free[is_inert])
+        if inert:
+            message = f"no effect on any signal or action in {trials} trials: {', '.join(inert)}"
+            warnings.warn(f"{message}; does the simulator read it?", stacklevel=3)
+        return inert
+
+    def follow(self, method: Method, limit: int, count: int | None = None) -> None:
+        """Let one method spend up to `limit` rollouts, `count` at a time."""
+        count = count or self.size
+        if min(limit, self.left) < self.size:
+            return
+        init, ask, tell = runs.compiled(method)
+        state = init(runs.fresh_keys(self.rng, 1)[0], self.problem.box.is_free, len(self.problem.clauses))
+        if isinstance(method, Bayes) and self.seen:
+            seen = concatenate(self.seen)
+            lowest = np.argsort(seen.scores, axis=0, kind="stable").ravel()[: method.capacity // 2]
+            rows = list(dict.fromkeys([*lowest, *range(len(seen.points))[-method.capacity // 2 :]]))
+            state = tell(state, seen.points[rows], seen.scores[rows])
+        end = self.spent + limit
+        while (room := min(end - self.spent, self.left)) >= self.size:
+            state, points = ask(runs.fresh_keys(self.rng, 1)[0], state, count)
+            result = self.evaluate(np.asarray(points)[: room - room % self.size])
+            state = tell(state, result.points, result.scores)
+
+    def by_default(self) -> None:
+        free = int(np.sum(self.problem.box.is_free))
+        if self.budget <= _DEAR:
+            self.follow(Corners(), min(2**free, max(self.budget // 16, min(self.budget // 3, 8), 1), 64))
+            self.follow(Halton(), min(self.budget // 16, 16))
+            self.follow(Bayes(), self.left)
+            return
+        self.follow(Corners(), min(max(2**free, self.size), self.budget // 8))
+        guided = min(self.budget // 4, 32 * self.size)
+        self.follow(Halton(), self.left - guided, min(16 * self.size, 2**16))
+        self.polish()
+        self.follow(Bayes(), self.left, min(self.size, 32))
+
+    def polish(self) -> None:
+        if self.left < 8 * polish.STEPS + self.size:
+            return
+        seen = concatenate(self.seen)
+        lowest = seen.take(np.argsort(seen.score)[: min(8, self.size)])
+        with contextlib.suppress(NotImplementedError, TypeError, ValueError):  # the simulator has no gradient
+            points = _polish(self.problem, self.policy, lowest.points, lowest.keys)
+            self.spend(len(points) * polish.STEPS)
+            self.evaluate(points, lowest.keys)
+
+    def result(self, inert: tuple[str, ...]) -> Falsification:
+        seen = concatenate(self.seen)
+        if not self.stop_early:
+            self.confirm(seen)
+        self.examples.sort(key=lambda pair: pair[0].robustness)
+        worst, trace = self.examples[0] if self.examples else (runs.case(self.problem, seen, seen.score.argmin()), None)
+        examples = tuple(example for example, _ in self.examples)
+        return Falsification(
+            bool(examples), worst.robustness, worst.env, worst.key, self.spent, examples, inert, self.problem, seen, trace
+        )
+
+
+@jax.jit
+def _polish(problem: Problem, policy: Policy | None, points: jax.Array, keys: jax.Array) -> jax.Array:
+    def descend(point: jax.Array, key: jax.Array) -> jax.Array:
+        return polish.polish(lambda x: outcome(problem, policy, x, jax.random.wrap_key_data(key)).score, point)
+
+    return jax.vmap(descend)(points, keys)

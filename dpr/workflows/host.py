@@ -1,0 +1,45 @@
+"""Running compiled work from Python: on every core, with a progress bar."""
+
+import concurrent.futures
+import os
+from collections.abc import Callable, Iterable
+from typing import Any
+
+import jax
+import numpy as np
+from tqdm.auto import tqdm
+
+
+def progress_bar(shown: bool | None, label: str, total: float, unit: str) -> tqdm:
+    """By default, a bar shows on a terminal or in a notebook, once a second has passed."""
+    return tqdm(desc=label, total=total, unit=unit, disable=None if shown is None else not shown,
+                leave=False, delay=0 if shown else 1)  # fmt: skip
+
+
+def num_workers() -> int:
+    """XLA runs a small CPU program on one core, so chunks are run side by side from threads."""
+    if jax.default_backend() != "cpu":
+        return 1
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+
+
+def parallel(function: Callable[[Any], Any], items: Iterable[Any]) -> list[Any]:
+    """`function` of each item, in order, as NumPy arrays. Threads get the caller's precision."""
+    is_x64 = jax.config.read("jax_enable_x64")
+
+    def call(item: Any) -> Any:
+        with jax.enable_x64(is_x64):
+            return jax.device_get(function(item))
+
+    items = list(items)
+    if len(items) == 1:
+        return [call(items[0])]
+    pool = concurrent.futures.ThreadPoolExecutor(num_workers())
+    try:
+        return list(pool.map(call, items))
+    finally:
+        pool.shutdown(cancel_futures=True)
+
+
+def concatenate(trees: list[Any]) -> Any:
+    return jax.tree.map(lambda *parts: np.concatenate(parts), *trees)

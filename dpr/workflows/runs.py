@@ -1,0 +1,114 @@
+"""Batches of rollouts on the host. Every workflow goes through one compiled function per batch size."""
+
+import dataclasses
+import functools
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from dpr import stl
+from dpr.policy.policy import Policy
+from dpr.problem import Problem
+from dpr.rollout import Trace, judge, rollout, simulate
+from dpr.workflows.host import concatenate, parallel
+
+
+class Runs(NamedTuple):
+    """Results of B rollouts, as NumPy arrays."""
+
+    points: np.ndarray  # [B, D] on the unit cube
+    values: np.ndarray  # [B, D] in the box's units
+    keys: np.ndarray  # [B, 2] raw key data
+    scores: np.ndarray  # [B, C]
+    total: np.ndarray  # [B] returns
+    digest: np.ndarray  # [B] a checksum of the trajectory
+
+    @property
+    def score(self) -> np.ndarray:
+        return self.scores.min(1)
+
+    def take(self, rows: Any) -> "Runs":
+        return Runs(*(column[rows] for column in self))
+
+
+@dataclasses.dataclass(frozen=True)
+class Counterexample:
+    """A run that breaks the specification: `dpr.robustness(problem, policy, env, key)` repeats it."""
+
+    env: dict[str, np.ndarray]
+    key: jax.Array
+    robustness: float
+
+
+@jax.jit
+def _run(problem: Problem, policy: Policy | None, points: jax.Array, keys: jax.Array) -> Any:
+    def one(point: jax.Array, key: jax.Array) -> Any:
+        values = problem.box.values(point)
+        trace = rollout(problem.system, policy, problem.box.unpack(values), jax.random.wrap_key_data(key))
+        return values, *judge(problem, trace), _digest(trace)
+
+    return jax.vmap(one)(points, keys)
+
+
+def _digest(trace: Trace) -> jax.Array:
+    bits = (jax.lax.bitcast_convert_type(x.astype(jnp.float32), jnp.uint32) for x in trace.signals.values())
+    return sum((x.sum(dtype=jnp.uint32) for x in bits), jnp.uint32(0))
+
+
+def generator(key: jax.Array) -> np.random.Generator:
+    """Host-side randomness that follows from a key, and needs nothing compiled."""
+    return np.random.default_rng(np.asarray(jax.random.key_data(key)))
+
+
+def fresh_keys(rng: np.random.Generator, count: int) -> np.ndarray:
+    return rng.integers(2**32, size=(count, 2), dtype=np.uint32)
+
+
+def run(problem: Problem, policy: Policy | None, points: Any, keys: np.ndarray, chunk: int) -> Runs:
+    """Roll out every point, `chunk` at a time. The last chunk is padded with repeats."""
+    points, count = np.asarray(points, problem.box.low.dtype), len(points)
+    rows = (np.arange(count + -count % chunk) % count).reshape(-1, chunk)
+    results = concatenate(parallel(lambda row: _run(problem, policy, points[row], keys[row]), rows))
+    values, *rest = (column[:count] for column in results)
+    return Runs(points, values, keys, *rest)
+
+
+def sample(rng: np.random.Generator, problem: Problem, policy: Policy | None, count: int, chunk: int) -> Runs:
+    """Independent runs, uniform on the box."""
+    return run(problem, policy, rng.random((count, problem.box.dim)), fresh_keys(rng, count), chunk)
+
+
+def shown(score: Any) -> float:
+    """A score as the robustness that users see: a tie is 0."""
+    return 0.0 if abs(score) <= np.finfo(score.dtype).tiny else float(score)
+
+
+def case(problem: Problem, runs: Runs, row: int) -> Counterexample:
+    key = jax.random.wrap_key_data(runs.keys[row])
+    return Counterexample(problem.box.unpack(runs.values[row]), key, shown(runs.score[row]))
+
+
+def replay(problem: Problem, policy: Policy | None, example: Counterexample) -> tuple[Any, Trace]:
+    """The score and trace of one run on its own. In a batch, rounding can differ."""
+    trace = simulate(problem, policy, example.env, example.key)
+    return np.asarray(_judge(problem, trace).scores).min(), trace
+
+
+_judge = jax.jit(judge)
+
+
+def explain(problem: Problem, trace: Trace) -> list[str]:
+    """Why a run fails, one line for each failing clause."""
+    if not trace.is_finite:
+        return ["the run is not finite: the simulator or the policy produced NaN or infinity"]
+    return [str(violation) for violation in stl.explain(problem.spec, trace.signals, problem.system.dt, is_closed=True)]
+
+
+@functools.cache
+def compiled(method: Any) -> tuple[Any, Any, Any]:
+    """A search method's `init`, `ask` and `tell`, compiled apart from any simulator. Keys are raw data."""
+    wrap = jax.random.wrap_key_data
+    init = jax.jit(lambda key, *args: method.init(wrap(key), *args), static_argnums=2)
+    return init, jax.jit(lambda key, *args: method.ask(wrap(key), *args), static_argnums=2), jax.jit(method.tell)
