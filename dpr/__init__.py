@@ -6,7 +6,8 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from dpr import falsification, loop, stl, tasks, theory
     from dpr.errors import InputError
-    from dpr.loop import Config, Status
+    from dpr.config import Config
+    from dpr.loop import Status
     from dpr.policy.files import load_policy, save_policy
     from dpr.policy.policy import Policy
     from dpr.problem import Box, Problem, System, piecewise
@@ -31,7 +32,8 @@ __all__ = [
 _MODULES = {name: name for name in ("falsification", "loop", "stl", "tasks", "theory")} | {"plot": "report.plot"}
 _HOMES = {
     "errors": "InputError",
-    "loop": "Config Status",
+    "config": "Config",
+    "loop": "Status",
     "policy.files": "load_policy save_policy",
     "policy.policy": "Policy",
     "problem": "Box Problem System piecewise",

@@ -14,6 +14,8 @@ from dpr.policy.policy import Policy
 from dpr.problem import Problem
 from dpr.rollout import Outcome, outcome, rollout
 
+_PROBE = 4096  # a batch is traced, not run, so that work shared by all rollouts counts once
+
 
 class Cost(NamedTuple):
     """Estimated from the traced program and never from a clock, so that a run can be repeated exactly."""
@@ -29,8 +31,8 @@ class Cost(NamedTuple):
 def cost(problem: Problem, policy: Policy | None) -> Cost:
     traced = _trace.trace(problem, policy)
     is_cpu = jax.default_backend() == "cpu"
-    seconds = 1e-6 + _work(traced.jaxpr.jaxpr) * 2e-10
-    size = 4 * sum(math.prod(leaf.shape) for leaf in jax.tree.leaves(traced.out_info))
+    seconds = 1e-6 + _work(traced.jaxpr.jaxpr) / _PROBE * 1e-10
+    size = 4 * sum(math.prod(leaf.shape) for leaf in jax.tree.leaves(traced.out_info)) / _PROBE
     fitting = 2 ** int(math.log2(max(2 ** (26 if is_cpu else 30) / size, 1)))
     if is_cpu:  # a chunk this small stays in one core's cache
         return Cost(seconds, min(Cost(seconds, 0).affordable(1.0, 16, 256), fitting))
@@ -39,7 +41,10 @@ def cost(problem: Problem, policy: Policy | None) -> Cost:
 
 @jax.jit
 def _trace(problem: Problem, policy: Policy | None) -> Any:
-    return rollout(problem.system, policy, problem.box.unpack(problem.box.low), jax.random.key(0)).signals
+    def run(point: jax.Array, key: jax.Array) -> Any:
+        return rollout(problem.system, policy, problem.box.env(point), key).signals
+
+    return jax.vmap(run)(jnp.zeros((_PROBE, problem.box.dim)), jax.random.split(jax.random.key(0), _PROBE))
 
 
 def _work(jaxpr: core.Jaxpr) -> float:

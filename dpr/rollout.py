@@ -127,14 +127,19 @@ def rollout(system: System, policy: Policy | None, env: Env, key: jax.Array, noi
 
 
 def judge(problem: Problem, trace: Trace, temperature: Any = None) -> Outcome:
-    """Each clause's robustness on a trace. A `temperature` makes it smooth, and never higher."""
-    algebra: Algebra = Exact() if temperature is None else Smooth(temperature)
+    """Each clause's robustness on a trace. A `temperature`, one or [C], makes it smooth and never higher."""
     if "action" not in trace.signals and any(p.op == "signal" and p.detail[0] == "action" for p in problem.spec.walk()):
         raise InputError("the specification names the action, but there is no policy")
     check_names(problem.spec, trace.signals)
-    with jax.default_matmul_precision("highest"):
+    clauses = problem.clauses
+
+    def score(index: int) -> jax.Array:
+        algebra: Algebra = Exact() if temperature is None else Smooth(jnp.broadcast_to(temperature, len(clauses))[index])
         traversal = monitor(trace.signals, problem.system.dt, algebra, is_closed=True, ties=temperature is None)
-        scores = jnp.concatenate([traversal(clause, 0, 1) for clause in problem.clauses])
+        return traversal(clauses[index], 0, 1)
+
+    with jax.default_matmul_precision("highest"):
+        scores = jnp.concatenate([score(index) for index in range(len(clauses))])
     return Outcome(jnp.where(trace.is_finite & ~jnp.isnan(scores), scores, -jnp.inf), trace.total)
 
 

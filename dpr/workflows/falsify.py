@@ -10,8 +10,7 @@ import jax
 import numpy as np
 
 from dpr import batch
-from dpr.errors import unknown_name
-from dpr.falsification import METHODS, Bayes, Corners, Halton, Method, polish
+from dpr.falsification import Bayes, Corners, Halton, Method, as_method, polish
 from dpr.policy.policy import Policy
 from dpr.problem import Problem
 from dpr.rollout import Trace, outcome
@@ -80,12 +79,6 @@ def falsify(
         else:
             search.follow(as_method(method), budget)
         return search.result(inert)
-
-
-def as_method(method: Method | str) -> Method:
-    if isinstance(method, str) and method not in METHODS:
-        raise unknown_name("search method", method, METHODS)
-    return METHODS[method] if isinstance(method, str) else method
 
 
 @dataclasses.dataclass

@@ -1,0 +1,278 @@
+"""The refinement loop as pure functions: search, repair, accept, in one `lax.scan`.
+
+    state = init(key, problem, policy)
+    state, info = step(key, problem, policy, state)
+    state, history = run(key, problem, policy)
+
+All three work under `jit` and `vmap`. `policy` is always the original; `state.best.params` is the result.
+"""
+
+import enum
+import functools
+from typing import Any, NamedTuple
+
+import chex
+import jax
+import jax.numpy as jnp
+import optax
+
+from dpr import batch
+from dpr.config import Config
+from dpr.falsification import as_method
+from dpr.falsification.hunt import hunt
+from dpr.policy.policy import Policy
+from dpr.problem import Problem
+from dpr.repair import acceptance, update
+from dpr.repair.demonstrations import Demonstrations
+from dpr.repair.reference import Cases, Reference, measure, targets
+from dpr.rollout import Outcome, ceiling, outcome
+
+CAUGHT = 32  # cases that each search adds to those retained
+_PATIENCE = 3  # rounds for which a rejected candidate is worked on before it is dropped
+
+
+class Status(enum.StrEnum):
+    """How a refinement ended. In compiled code it is the member's position, `Status.code`."""
+
+    RUNNING = "running"
+    ALREADY_SAFE = "already safe"  # as far as the search can see
+    REPAIRED = "repaired"  # the search finds no violation any more
+    IMPROVED = "improved"
+    NOT_REPAIRED = "not repaired"
+    VIOLATED_AT_START = "violated at time 0"  # whatever the policy does
+    DIVERGED = "simulator diverged"
+
+    @property
+    def code(self) -> int:
+        return list(Status).index(self)
+
+    @classmethod
+    def of(cls, code: Any) -> "Status":
+        return list(cls)[int(code)]
+
+
+class Best(NamedTuple):
+    params: Any
+    failures: jax.Array  # in the fixed sample
+    failure_rate: jax.Array  # as its search estimated it
+    round: jax.Array  # in which it was searched; 0 is the original
+    is_finite: jax.Array  # whether the worst run of that search was
+
+
+class LoopState(NamedTuple):
+    """K known cases: the reference's, then the counterexamples and near misses that are retained."""
+
+    status: jax.Array
+    round: jax.Array
+    num_rollouts: jax.Array
+    reference: Reference
+    cases: Cases  # [K]
+    params: Any  # the incumbent: the last policy accepted
+    scores: jax.Array  # [K, C] the incumbent's
+    is_searched: jax.Array  # whether the incumbent has been
+    repair: update.RepairState  # the candidate that is being worked on
+    urgency: jax.Array  # [K] the candidate's shortfall on each case
+    rejections: jax.Array  # in a row
+    pace: jax.Array  # multiplies the step size
+    best: Best
+
+
+class Round(NamedTuple):
+    """What one round did. Its policy is the incumbent at its start."""
+
+    is_run: jax.Array  # false for rounds after the end
+    num_rollouts: jax.Array  # so far
+    failure_rate: jax.Array  # the search's estimate; NaN if this policy was searched before
+    robustness: jax.Array  # the lowest known
+    mean_return: jax.Array  # of the candidate, on the fixed sample
+    is_accepted: jax.Array
+    shortfall_before: jax.Array  # the incumbent's mean shortfall on the known cases
+    shortfall_after: jax.Array  # the candidate's, on the same cases
+    robustness_after: jax.Array  # the candidate's lowest, on the same cases
+    params: Any
+
+
+def sized(problem: Problem, policy: Policy, config: Config | None) -> Config:
+    """The configuration with its sizes filled in for this problem."""
+    return (config or Config()).sized(batch.cost(problem, policy))
+
+
+def init(key: jax.Array, problem: Problem, policy: Policy, config: Config | None = None) -> LoopState:
+    config = sized(problem, policy, config)
+    reference_key, repair_key = jax.random.split(key)
+    reference = measure(reference_key, problem, policy, config)
+    retained = max(len(reference.cases.points) // 4, 2 * CAUGHT)
+
+    def extend(x: jax.Array, fill: Any) -> jax.Array:
+        return jnp.concatenate([x, jnp.full((retained, *x.shape[1:]), fill, x.dtype)])
+
+    cases = Cases(*map(extend, reference.cases, (0.5, 0, -jnp.inf)))
+    scores, zero = extend(reference.outcome.scores, jnp.inf), jnp.zeros((), int)
+    return LoopState(
+        status=zero + Status.RUNNING.code,
+        round=zero,
+        num_rollouts=zero + len(reference.cases.points),
+        reference=reference,
+        cases=cases,
+        params=policy.params,
+        scores=scores,
+        is_searched=jnp.array(False),
+        repair=update.init(repair_key, policy, reference, config),
+        urgency=acceptance.shortfalls(scores, cases, reference),
+        rejections=zero,
+        pace=jnp.ones(()),
+        best=Best(policy.params, zero + len(scores), jnp.ones(()), zero, jnp.array(True)),
+    )
+
+
+def step(
+    key: jax.Array,
+    problem: Problem,
+    policy: Policy,
+    state: LoopState,
+    config: Config | None = None,
+    demonstrations: Demonstrations | None = None,
+) -> tuple[LoopState, Round]:
+    """One round. A finished run does not change."""
+    config = sized(problem, policy, config)
+    search_key, repair_key = jax.random.split(key)
+    is_run, incumbent, nan = state.status == Status.RUNNING.code, state.params, jnp.full((), jnp.nan, float)
+    search = functools.partial(_search, search_key, problem, policy, config)
+    state, rate = jax.lax.cond(is_run & ~state.is_searched, search, lambda s: (s, nan), state)
+    lowest = _lowest(state.scores, config)
+
+    is_spent = (state.round + 1 >= config.rounds) | (state.num_rollouts >= config.budget)
+    ending = jnp.where(state.best.round > 0, Status.IMPROVED.code, Status.NOT_REPAIRED.code)
+    ending = jnp.where(state.best.is_finite, ending, Status.DIVERGED.code)
+    state = state._replace(status=jnp.where((state.status == Status.RUNNING.code) & is_spent, ending, state.status))
+
+    repair = functools.partial(_repair, repair_key, problem, policy, config, demonstrations)
+    idle = (nan, jnp.array(False), nan, nan, nan)
+    state, facts = jax.lax.cond(state.status == Status.RUNNING.code, repair, lambda s: (s, idle), state)
+    state = state._replace(round=state.round + is_run)
+    return state, Round(is_run, state.num_rollouts, rate, lowest, *facts, incumbent)
+
+
+def advance(
+    key: jax.Array,
+    problem: Problem,
+    policy: Policy,
+    state: LoopState,
+    count: int,
+    config: Config | None = None,
+    demonstrations: Demonstrations | None = None,
+) -> tuple[LoopState, Round]:
+    """`count` rounds. Each takes its key from its number, so the result does not depend on how a run is cut up."""
+
+    def one(state: LoopState, _: None) -> tuple[LoopState, Round]:
+        return step(jax.random.fold_in(key, state.round + 1), problem, policy, state, config, demonstrations)
+
+    return jax.lax.scan(one, state, length=count)
+
+
+def run(
+    key: jax.Array,
+    problem: Problem,
+    policy: Policy,
+    config: Config | None = None,
+    demonstrations: Demonstrations | None = None,
+) -> tuple[LoopState, Round]:
+    """The whole loop: the final state, and every round."""
+    config = sized(problem, policy, config)
+    state = init(jax.random.fold_in(key, 0), problem, policy, config)
+    return advance(key, problem, policy, state, config.rounds, config, demonstrations)
+
+
+def retain(problem: Problem, state: LoopState, points: Any, keys: Any, scores: Any, config: Config) -> LoopState:
+    """Add cases with the incumbent's scores there, in place of the retained ones that it passes best."""
+    reference = state.reference
+    new = Cases(points, keys, targets(problem, points, jax.random.wrap_key_data(keys), reference.scales, config))
+    first = len(reference.cases.points)
+    slack = (state.scores[first:] / reference.scales.score[None]).min(1)
+    rows = first + jax.lax.top_k(slack, len(points))[1]
+    cases, scores, urgency = jax.tree.map(
+        lambda old, added: old.at[rows].set(added),
+        (state.cases, state.scores, state.urgency),
+        (new, scores, acceptance.shortfalls(scores, new, reference)),
+    )
+    return state._replace(cases=cases, scores=scores, urgency=urgency)
+
+
+def _outcomes(problem: Problem, policy: Policy, config: Any, points: jax.Array, keys: jax.Array) -> Outcome:
+    chex.assert_shape(points, (len(keys), problem.box.dim))
+    return batch.chunked(functools.partial(outcome, problem, policy), 2 * config.chunk, config.mesh)(points, keys)
+
+
+def _lowest(scores: jax.Array, config: Any) -> jax.Array:
+    """The lowest score among the known cases that are inside the box."""
+    return jnp.minimum(scores[: config.sample].min(), scores[2 * config.sample :].min())
+
+
+def _search(key: jax.Array, problem: Problem, policy: Policy, config: Any, state: LoopState) -> tuple[LoopState, Any]:
+    incumbent = policy.with_params(state.params)
+    quota = jnp.where(_lowest(state.scores, config) < 0, config.screen // 32, config.screen)
+    catch = hunt(
+        key,
+        lambda points, keys: _outcomes(problem, incumbent, config, points, keys).scores,
+        as_method(config.search),
+        problem.box.is_free,
+        state.reference.scales.score,
+        quota,
+        config.chunk,
+        CAUGHT,
+    )
+    state = retain(problem, state, catch.points, catch.keys, catch.scores, config)
+    lowest, sample = _lowest(state.scores, config), state.scores[: config.sample].min(1)
+
+    # The fixed sample ranks policies while it shows failures; the screens rank those that it cannot.
+    best, failures = state.best, (sample < 0).sum()
+    is_no_worse = (failures == best.failures) & ((failures > 4) | (catch.failure_rate <= best.failure_rate))
+    found = Best(state.params, failures, catch.failure_rate, state.round, ~jnp.isneginf(lowest))
+    best = optax.tree.where((failures < best.failures) | is_no_worse | (lowest > 0), found, best)
+
+    limits = jax.vmap(functools.partial(ceiling, problem))(catch.points, jax.random.wrap_key_data(catch.keys))
+    clean = jnp.where(state.round > 0, Status.REPAIRED.code, Status.ALREADY_SAFE.code)
+    status = jnp.select(
+        [lowest > 0, (limits < 0).any(), jnp.isneginf(sample).all()],
+        [clean, Status.VIOLATED_AT_START.code, Status.DIVERGED.code],
+        Status.RUNNING.code,
+    )
+    spent = state.num_rollouts + catch.num_rollouts
+    return state._replace(status=status, num_rollouts=spent, is_searched=jnp.array(True), best=best), catch.failure_rate
+
+
+def _repair(
+    key: jax.Array, problem: Problem, policy: Policy, config: Any, demonstrations: Any, state: LoopState
+) -> tuple[LoopState, Any]:
+    reference, cases = state.reference, state.cases
+    paced = config.replace(step_size=config.step_size * state.pace, anchor=config.anchor * jnp.minimum(state.pace, 1))
+
+    def improve(repair: update.RepairState, key: jax.Array) -> tuple[update.RepairState, None]:
+        case_key, update_key = jax.random.split(key)
+        drawn = update.draw_cases(case_key, problem, cases, state.urgency, reference, config)
+        return update.update(update_key, problem, policy, repair, drawn, reference, paced, demonstrations), None
+
+    repair = jax.lax.scan(improve, state.repair, jax.random.split(key, config.updates))[0]
+    candidate = acceptance.cap(repair.params, state.params, config)
+    result = _outcomes(problem, policy.with_params(candidate), config, cases.points, jax.random.wrap_key_data(cases.keys))
+    decision = acceptance.decide(result, state.scores, cases, reference, config)
+
+    is_accepted = decision.is_accepted
+    params, scores = optax.tree.where(is_accepted, (candidate, result.scores), (state.params, state.scores))
+    rejections = jnp.where(is_accepted, 0, state.rejections + 1)
+    is_dropped = rejections >= _PATIENCE
+    candidate, working = optax.tree.where(is_dropped, (params, scores), (candidate, result.scores))
+    is_costly = decision.return_change < -0.1 * config.return_tolerance
+    task_weight = jnp.clip(repair.task_weight * jnp.where(is_costly, 2, 0.7), 0.05, 4)
+    state = state._replace(
+        num_rollouts=state.num_rollouts + config.updates * config.groups * config.group_size + len(scores),
+        params=params,
+        scores=scores,
+        is_searched=~is_accepted,
+        repair=repair._replace(params=candidate, task_weight=task_weight),
+        urgency=acceptance.shortfalls(working, cases, reference),
+        rejections=jnp.where(is_dropped, 0, rejections),
+        pace=jnp.clip(state.pace * jnp.where(is_accepted, 1.25, 0.7), 0.2, 4),
+    )
+    mean_return = result.total[: config.sample].mean()
+    return state, (mean_return, is_accepted, decision.before, decision.after, _lowest(result.scores, config))

@@ -1,0 +1,39 @@
+"""The acceptance rule (Eqs. 4 and 5): exact robustness on known cases, a floor on return, a cap on the step."""
+
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import optax
+
+from dpr.config import Config
+from dpr.repair.reference import Cases, Reference
+from dpr.repair.scales import root, shortfall
+from dpr.rollout import Outcome
+
+
+class Decision(NamedTuple):
+    is_accepted: jax.Array
+    before: jax.Array  # mean shortfall of the incumbent on the known cases
+    after: jax.Array  # and of the candidate, on the same cases
+    return_change: jax.Array  # against the original policy, over the spread of returns
+
+
+def shortfalls(scores: jax.Array, cases: Cases, reference: Reference) -> jax.Array:
+    return jax.vmap(shortfall, (0, 0, None))(scores, cases.targets, reference.scales.score)
+
+
+def cap(params: Any, incumbent: Any, config: Config) -> Any:
+    """Shorten a step to the cap, which is the constant C of Theorem 2."""
+    step = optax.tree.sub(params, incumbent)
+    limit = config.max_step * root(optax.tree.norm(incumbent, squared=True))
+    return optax.tree.add(incumbent, optax.projections.projection_l2_ball(step, limit))
+
+
+def decide(candidate: Outcome, incumbent: jax.Array, cases: Cases, reference: Reference, config: Config) -> Decision:
+    """`incumbent` has the current policy's scores on the same cases, which start with the reference's."""
+    before, after = (shortfalls(scores, cases, reference).mean() for scores in (incumbent, candidate.scores))
+    inside = slice(config.sample)
+    change = candidate.total[inside] - reference.outcome.total[inside]
+    change = jnp.nan_to_num(change.mean(where=jnp.isfinite(change))) / reference.scales.total
+    return Decision((after < before) & (change >= -config.return_tolerance), before, after, change)

@@ -1,0 +1,104 @@
+"""The entropy-regularised policy step of Eq. 3, shared by repair, training and the baselines."""
+
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import optax
+
+from dpr.policy.policy import Policy
+from dpr.repair import natural
+from dpr.repair.exploration import Explored, distribution, is_categorical, log_prob
+from dpr.repair.scales import root
+
+STATES = 512  # on which a step's size is measured
+MOMENTUM = optax.trace(0.5)
+
+
+class Anchor(NamedTuple):
+    """States from the original policy's runs, with what it did there."""
+
+    obs: Any  # [A, ...]
+    raw: jax.Array  # [A, ...]
+    weight: jax.Array  # [A] 1 where the run was safe, else 0
+
+
+def centred(values: jax.Array) -> jax.Array:
+    """[G, S, ...] less each group's mean, over each group's spread. A group of equal values gives 0."""
+    values = values - values[:, :1]  # so that equal values cancel exactly
+    values -= values.mean(1, keepdims=True)
+    return values / root(jnp.square(values).mean(range(1, values.ndim), keepdims=True))
+
+
+def to_go(rewards: jax.Array, discount: Any = 1.0) -> jax.Array:
+    """Discounted sums from each decision to the end, along the last axis."""
+    steps = jnp.moveaxis(rewards, -1, 0)
+    sums = jax.lax.scan(lambda later, now: (now + discount * later,) * 2, jnp.zeros_like(steps[0]), steps, reverse=True)
+    return jnp.moveaxis(sums[1], 0, -1)
+
+
+def score_gradient(policy: Policy, runs: Explored, advantages: jax.Array, entropy: Any) -> tuple[Any, jax.Array]:
+    """The gradient of E[advantage] + λ H(π) in the weights and in the logarithm of the noise's scale."""
+    decisions, is_live = runs.trace.decisions, runs.trace.is_live
+    categorical = is_categorical(decisions.raw, decisions.action)
+
+    def term(params: Any, log_scale: jax.Array, obs: Any, noisy: jax.Array, advantage: jax.Array, scale: Any) -> Any:
+        raw, scale = policy.with_params(params).split(obs)[0], scale * jnp.exp(log_scale)
+        spread = distribution(jax.lax.stop_gradient(raw), scale, categorical).entropy().sum()
+        return advantage * log_prob(raw, scale, noisy, categorical) + entropy * spread
+
+    def objective(params: Any, log_scale: jax.Array) -> jax.Array:
+        run = jax.vmap(lambda *args: term(params, log_scale, *args), (0, 0, 0, None))
+        terms = jax.vmap(jax.vmap(run))(decisions.obs, runs.noisy, advantages, runs.scale)
+        return (terms * is_live).sum() / jnp.maximum(is_live.sum(), 1)
+
+    return jax.grad(objective, (0, 1))(policy.params, jnp.zeros(()))
+
+
+def visited(key: jax.Array, runs: Explored, weights: jax.Array) -> Any:
+    """Observations drawn from the runs, in proportion to `weights` [G, S, N]."""
+    rows = jax.random.choice(key, weights.size, (STATES,), p=(weights * runs.trace.is_live).ravel() + 1e-12)
+    return jax.tree.map(lambda x: x.reshape(-1, *x.shape[3:])[rows], runs.trace.decisions.obs)
+
+
+def step(
+    key: jax.Array,
+    policy: Policy,
+    gradient: Any,
+    observations: Any,
+    unit: jax.Array,
+    size: Any,
+    anchor: Anchor | None = None,
+    pull: Any = 0.0,
+) -> Any:
+    """New weights, which move the raw outputs at `observations` by `size` units RMS along the natural gradient.
+
+    With an anchor, the step avoids changing the outputs there, and takes back the share `pull` of their drift.
+    """
+    weights = jnp.ones(STATES)
+    if anchor is not None:
+        observations = jax.tree.map(lambda *parts: jnp.concatenate(parts), observations, anchor.obs)
+        weights = jnp.concatenate([weights, anchor.weight * (pull > 0)])
+
+    def output(params: Any, obs: Any) -> jax.Array:
+        return policy.with_params(params).split(obs)[0] / unit
+
+    def outputs(params: Any) -> jax.Array:
+        values = jax.vmap(output, (None, 0))(params, observations).reshape(len(weights), -1)
+        return values * weights[:, None] / (STATES * values.shape[1]) ** 0.5
+
+    now, change = jax.linearize(outputs, policy.params)
+    diagonal = natural.curvature(key, output, policy.params, observations)
+    gradient = optax.tree.scale(1 / root(optax.tree.vdot(gradient, optax.tree.div(gradient, diagonal))), gradient)
+    if anchor is None:
+        direction, back = natural.solve(change, diagonal, gradient), optax.tree.zeros_like(gradient)
+    else:
+        before = (anchor.raw / unit[None]).reshape(len(anchor.raw), -1) * anchor.weight[:, None]
+        drift = now.at[:STATES].set(0).at[STATES:].add(-before / (STATES * now.shape[1]) ** 0.5)
+        both = jax.tree.map(lambda *xs: jnp.stack(xs), gradient, jax.linear_transpose(change, gradient)(drift)[0])
+        both = jax.vmap(lambda g: natural.solve(change, diagonal, g))(both)
+        direction, back = (jax.tree.map(lambda x, i=i: x[i], both) for i in range(2))
+    length = size / root(jnp.square(change(direction)).sum())
+    update = optax.tree.add_scale(optax.tree.scale(length, direction), -pull, back)
+    is_finite = jnp.isfinite(optax.tree.norm(update, squared=True))
+    return optax.tree.where(is_finite, optax.apply_updates(policy.params, update), policy.params)
