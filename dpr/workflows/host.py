@@ -10,6 +10,12 @@ import numpy as np
 from tqdm.auto import tqdm
 
 
+def compiler_options() -> dict[str, Any]:
+    """JAX 0.10 still has XLA's older CPU code generator, which compiles a third faster and runs as fast."""
+    is_old = jax.__version_info__ < (0, 11) and jax.default_backend() == "cpu"
+    return {"xla_cpu_use_fusion_emitters": False} if is_old else {}
+
+
 def progress_bar(shown: bool | None, label: str, total: float, unit: str) -> tqdm:
     """By default, a bar shows on a terminal or in a notebook, once a second has passed."""
     return tqdm(desc=label, total=total, unit=unit, disable=None if shown is None else not shown,

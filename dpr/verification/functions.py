@@ -1,0 +1,124 @@
+"""Functions of one variable on affine forms: the secant, and how far the function strays from it."""
+
+import functools
+import math
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+
+from dpr.verification.affine import SLACK, Form, combine, reserve, spoil
+
+Array = jax.Array
+
+
+class Curve(NamedTuple):
+    value: Callable[[Array], Array]
+    touching: Callable[[Array], Sequence[Array]]  # every point where the slope is the given one, and any kink
+    is_defined: Callable[[Array, Array], Any] = lambda low, high: True  # on a whole interval
+    span: tuple[float, float] = (-math.inf, math.inf)  # of its values
+    turns_at_zero: bool = False  # otherwise it is monotone wherever it is defined
+
+
+def _secant(x: Form, value: Callable[[Array], Array]) -> tuple[Array, Array, Array, Array, Array]:
+    low, high = x.bounds
+    at_low, at_high = value(low), value(high)
+    return low, high, at_low, at_high, jnp.where(high > low, (at_high - at_low) / (high - low), 0)
+
+
+def _least(*values: Array) -> Array:
+    return functools.reduce(jnp.minimum, values)
+
+
+def _most(*values: Array) -> Array:
+    return functools.reduce(jnp.maximum, values)
+
+
+def apply(curve: Curve, x: Form) -> Form:
+    """f(x) - slope · x is extreme at the ends of the interval or where a tangent has that slope."""
+    low, high, at_low, at_high, slope = _secant(x, curve.value)
+    inner = [jnp.where(point > low, jnp.minimum(point, high), low) for point in curve.touching(slope)]
+    offsets = [at_low - slope * low, at_high - slope * high, *(curve.value(point) - slope * point for point in inner)]
+    slack = SLACK * (jnp.abs(at_low) + jnp.abs(at_high)) + 2 * jnp.abs(slope) * reserve(x)
+    result = combine([(slope, x)], _least(*offsets) - slack, _most(*offsets) + slack)
+    values = [at_low, at_high, *([curve.value(jnp.clip(0, low, high))] if curve.turns_at_zero else [])]
+    least, most = _least(*values), _most(*values)
+    least, most = least - SLACK * jnp.abs(least) - 1e-300, most + SLACK * jnp.abs(most) + 1e-300
+    limits = jnp.maximum(least, curve.span[0]), jnp.minimum(most, curve.span[1])
+    return spoil(Form(result.rows, result.radius, limits), curve.is_defined(low, high))
+
+
+def wave(function: Callable[[Array], Array], x: Form) -> Form:
+    """sin or cos. Since f'' = -f, the range of f also bounds how far it bends from its secant."""
+    low, high, at_low, at_high, slope = _secant(x, function)
+    bend = jnp.square(high - low) / 8
+    least = jnp.maximum(jnp.minimum(at_low, at_high) - bend - SLACK, -1)
+    most = jnp.minimum(jnp.maximum(at_low, at_high) + bend + SLACK, 1)
+    is_narrow = bend < 1
+    slope = jnp.where(is_narrow, slope, 0)
+    offset, slack = at_low - slope * low, SLACK + 2 * jnp.abs(slope) * reserve(x)
+    below = jnp.where(is_narrow, offset + jnp.minimum(least, 0) * bend - slack, -1)
+    above = jnp.where(is_narrow, offset + jnp.maximum(most, 0) * bend + slack, 1)
+    result = combine([(slope, x)], below, above)
+    return Form(result.rows, result.radius, (least, most))
+
+
+def _both(point: Array) -> tuple[Array, Array]:
+    return point, -point
+
+
+def _tanh_touching(slope: Array) -> Array:
+    return jnp.log((1 + jnp.sqrt(1 - slope)) / jnp.sqrt(slope))
+
+
+def power(exponent: float, floor: float = 0.0) -> Curve:
+    """x to a constant power. Negative powers need x to stay clear of `floor`, below which it is flushed to 0."""
+    is_whole = float(exponent).is_integer()
+    is_even = is_whole and exponent % 2 == 0
+
+    def value(x: Array) -> Array:
+        return x ** int(exponent) if is_whole else jnp.sqrt(x) if exponent == 0.5 else x**exponent
+
+    def touching(slope: Array) -> Sequence[Array]:
+        return [slope / 2] if exponent == 2 else _both(jnp.abs(slope / exponent) ** (1 / (exponent - 1)))
+
+    def is_defined(low: Array, high: Array) -> Any:
+        return ((low > floor) | (is_whole & (high < -floor))) if exponent < 0 else is_whole or low >= 0
+
+    span = (0 if is_even or not is_whole else -math.inf, math.inf)
+    return Curve(value, touching, is_defined, span, is_even and exponent > 0)
+
+
+def _erf_touching(slope: Array) -> tuple[Array, Array]:
+    return _both(jnp.sqrt(-jnp.log(jnp.abs(slope) * math.sqrt(math.pi) / 2)))
+
+
+def _is_in_unit_range(low: Array, high: Array) -> Array:
+    return (low >= -1) & (high <= 1)
+
+
+def _asin_touching(slope: Array) -> tuple[Array, Array]:
+    return _both(jnp.sqrt(1 - 1 / slope**2))
+
+
+CURVES = {
+    "abs": Curve(jnp.abs, lambda s: [0 * s], span=(0, math.inf), turns_at_zero=True),
+    "square": power(2),
+    "sqrt": power(0.5),
+    "exp": Curve(jnp.exp, lambda s: [jnp.log(s)], span=(0, math.inf)),
+    "exp2": Curve(jnp.exp2, lambda s: [jnp.log2(s / math.log(2))], span=(0, math.inf)),
+    "expm1": Curve(jnp.expm1, lambda s: [jnp.log(s)], span=(-1, math.inf)),
+    "log": Curve(jnp.log, lambda s: [1 / s], lambda low, high: low > 0),
+    "log1p": Curve(jnp.log1p, lambda s: [1 / s - 1], lambda low, high: low > -1),
+    "tanh": Curve(jnp.tanh, lambda s: _both(_tanh_touching(s)), span=(-1, 1)),
+    "logistic": Curve(jax.lax.logistic, lambda s: _both(2 * _tanh_touching(4 * s)), span=(0, 1)),
+    "erf": Curve(jax.lax.erf, _erf_touching, span=(-1, 1)),
+    "erfc": Curve(jax.lax.erfc, _erf_touching, span=(0, 2)),
+    "atan": Curve(jnp.arctan, lambda s: _both(jnp.sqrt(1 / s - 1))),
+    "asin": Curve(jnp.arcsin, _asin_touching, _is_in_unit_range),
+    "acos": Curve(jnp.arccos, _asin_touching, _is_in_unit_range),
+    "sinh": Curve(jnp.sinh, lambda s: _both(jnp.arccosh(s))),
+    "cosh": Curve(jnp.cosh, lambda s: [jnp.arcsinh(s)], span=(1, math.inf), turns_at_zero=True),
+    "asinh": Curve(jnp.arcsinh, lambda s: _both(jnp.sqrt(1 / s**2 - 1))),
+}
