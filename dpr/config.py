@@ -28,9 +28,13 @@ class Config:
     anchor: Any = 0.02  # share of the drift on already-safe runs that each update takes back
     margin: Any = 0.2  # robustness to aim for, over the typical robustness of a safe run
     temperature: Any = 0.05  # of the smooth robustness that ranks runs, in the same unit
-    reward_share: Any = 0.5  # how much of the credit for safety comes from the learned reward
+    reward_share: Any = 1.0  # how much of the credit for safety comes from the learned reward
     return_tolerance: Any = 0.1  # the most that mean return may fall, over the spread of returns
     max_step: Any = 0.5  # the most that the weights may move in a round, over their norm
+    x1: Any = 0.3
+    x4: Any = 0.
+    x2: Any = 1.
+    x3: Any = 0.01
     budget: Any = None  # rollouts after which no new round starts
 
     learned_reward: bool = _static(True)

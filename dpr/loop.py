@@ -198,6 +198,13 @@ def retain(problem: Problem, state: LoopState, points: Any, keys: Any, scores: A
     return state._replace(cases=cases, scores=scores, urgency=urgency)
 
 
+def reopen(problem: Problem, state: LoopState, points: Any, keys: Any, scores: Any, config: Config) -> LoopState:
+    """Resume a finished run from cases found elsewhere, if the incumbent fails there or lacks the margin."""
+    state = retain(problem, state, points, keys, scores, config)
+    is_thin = (scores < config.margin * state.reference.scales.score[None]).any()
+    return state._replace(status=jnp.where(is_thin, Status.RUNNING.code, state.status))
+
+
 def _outcomes(problem: Problem, policy: Policy, config: Any, points: jax.Array, keys: jax.Array) -> Outcome:
     chex.assert_shape(points, (len(keys), problem.box.dim))
     return batch.chunked(functools.partial(outcome, problem, policy), 2 * config.chunk, config.mesh)(points, keys)
@@ -246,13 +253,7 @@ def _repair(
 ) -> tuple[LoopState, Any]:
     reference, cases = state.reference, state.cases
     paced = config.replace(step_size=config.step_size * state.pace, anchor=config.anchor * jnp.minimum(state.pace, 1))
-
-    def improve(repair: update.RepairState, key: jax.Array) -> tuple[update.RepairState, None]:
-        case_key, update_key = jax.random.split(key)
-        drawn = update.draw_cases(case_key, problem, cases, state.urgency, reference, config)
-        return update.update(update_key, problem, policy, repair, drawn, reference, paced, demonstrations), None
-
-    repair = jax.lax.scan(improve, state.repair, jax.random.split(key, config.updates))[0]
+    repair = update.improve(key, problem, policy, state.repair, cases, state.urgency, reference, paced, demonstrations)
     candidate = acceptance.cap(repair.params, state.params, config)
     result = _outcomes(problem, policy.with_params(candidate), config, cases.points, jax.random.wrap_key_data(cases.keys))
     decision = acceptance.decide(result, state.scores, cases, reference, config)

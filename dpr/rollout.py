@@ -223,7 +223,8 @@ def _like(state: Any, following: Any) -> Any:
         if new.shape != old.shape or (new.dtype != old.dtype and jnp.result_type(old, new) != old.dtype):
             raise InputError(
                 f"step must keep the state's shapes and types, but state{jax.tree_util.keystr(path)} went from "
-                f"{old.dtype}{list(old.shape)} to {new.dtype}{list(new.shape)}; check init, and the action's shape"
+                f"{old.dtype}{list(old.shape)} to {new.dtype}{list(new.shape)}; check init, the action's shape, "
+                "and whether the policy needs discrete=True"
             )
         return new if new.dtype == old.dtype else new.astype(old.dtype)
 

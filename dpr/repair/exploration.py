@@ -3,6 +3,7 @@
 Axis letters: G groups, each from one condition; S runs in a group; N decisions; C clauses.
 """
 
+import math
 from typing import Any, NamedTuple
 
 import jax
@@ -14,6 +15,8 @@ from dpr.problem import System
 from dpr.repair.scales import flatten
 from dpr.rollout import Trace, rollout
 
+MAX_STEPS = 2**15  # decisions that an update learns from: more cost far more than the rollouts themselves
+
 
 class Explored(NamedTuple):
     """Noisy runs. Every field starts with [G, S], and is zero where a run is not live or not finite."""
@@ -21,6 +24,33 @@ class Explored(NamedTuple):
     trace: Trace
     noisy: jax.Array  # [G, S, N, ...] the raw outputs with their noise
     scale: jax.Array  # [G, S, ...] the noise's scale
+
+
+class Steps(NamedTuple):
+    """M of the live decisions of some runs. A weighted sum over them stands for the sum over all."""
+
+    rows: jax.Array  # [M] into the flattened [G, S, N]
+    weights: jax.Array  # [M]
+
+    @classmethod
+    def of(cls, key: jax.Array, is_wanted: jax.Array, limit: int = MAX_STEPS) -> "Steps":
+        """All the wanted decisions if they are within the limit, and otherwise an evenly spaced sample."""
+        wanted = is_wanted.ravel()
+        if len(wanted) <= limit:
+            return cls(jnp.arange(len(wanted)), wanted.astype(float))
+        counts = jnp.cumsum(wanted, dtype=int)
+        stride = jnp.maximum(counts[-1] / limit, 1)
+        ranks = (stride * (jnp.arange(limit) + 0.999 * jax.random.uniform(key))).astype(int)
+        rows = jnp.zeros(len(wanted), int).at[jnp.where(wanted, counts - 1, len(wanted))].set(jnp.arange(len(wanted)), mode="drop")
+        return cls(rows.at[ranks].get(mode="clip"), stride * (ranks < counts[-1]))
+
+    def take(self, tree: Any) -> Any:
+        """[M, ...] from [G, S, N, ...]."""
+        return jax.tree.map(lambda x: x.reshape(-1, *x.shape[3:])[self.rows], tree)
+
+    def spread(self, values: jax.Array, shape: tuple[int, ...]) -> jax.Array:
+        """[G, S, N] from [M], weighted."""
+        return jnp.zeros(math.prod(shape)).at[self.rows].add(values * self.weights).reshape(shape)
 
 
 def is_categorical(raw: Any, action: Any) -> bool:

@@ -2,7 +2,7 @@
 which runs are demonstrated."""
 
 import dataclasses
-from typing import Any, NamedTuple
+from typing import Any
 
 import flax.linen as nn
 import jax
@@ -10,19 +10,11 @@ import jax.numpy as jnp
 import optax
 
 from dpr.policy.networks import MLP
-from dpr.repair.exploration import features
+from dpr.repair.exploration import Steps, features
 from dpr.repair.scales import Moments
 
 DEFAULT_MODEL = MLP((32, 1), nn.relu)
 OPTIMISER = optax.chain(optax.zero_nans(), optax.adam(0.02, b1=0.5, eps_root=1e-16))
-
-
-class Paths(NamedTuple):
-    """Runs as the reward sees them: G groups of S runs of N decisions."""
-
-    observations: Any  # [G, S, N, ...]
-    actions: jax.Array  # [G, S, N, ...]
-    is_live: jax.Array  # [G, S, N]
 
 
 @jax.tree_util.register_dataclass
@@ -41,14 +33,15 @@ class Reward:
         return cls(model.init(key, jnp.zeros(len(inputs.mean) + 1)), inputs, model, num_choices)
 
     def __call__(self, obs: Any, action: jax.Array, time: Any) -> jax.Array:
-        seen = jnp.clip(self.inputs.standardise(features(obs, action, self.num_choices)), -10, 10)
-        return self.model.apply(self.params, jnp.append(seen, 4 * time - 2)).reshape(())
+        return self.of_standardised(self.inputs.standardise(features(obs, action, self.num_choices)), time)
 
-    def along(self, paths: Paths) -> jax.Array:
-        """[G, S, N] terms that sum to R. Dividing by √N gives R a similar range at any horizon."""
-        count = paths.is_live.shape[-1]
-        run = jax.vmap(jax.vmap(lambda obs, actions: jax.vmap(self)(obs, actions, jnp.arange(count) / count)))
-        return run(paths.observations, paths.actions) * paths.is_live / count**0.5
+    def of_standardised(self, seen: jax.Array, time: Any) -> jax.Array:
+        return self.model.apply(self.params, jnp.append(jnp.clip(seen, -10, 10), 4 * time - 2)).reshape(())
+
+    def along(self, observations: Any, actions: jax.Array, steps: Steps, shape: tuple[int, ...]) -> jax.Array:
+        """[G, S, N] terms that sum to R along each run. Dividing by √N gives R a similar range at any horizon."""
+        values = jax.vmap(self)(*steps.take((observations, actions)), steps.rows % shape[2] / shape[2])
+        return steps.spread(values, shape) / shape[2] ** 0.5
 
 
 def loss(demonstrated: jax.Array, weights: jax.Array, sampled: jax.Array, log_proposal: Any = 0.0) -> jax.Array:

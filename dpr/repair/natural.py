@@ -18,7 +18,7 @@ _DAMPING = 0.1
 _PROBES = 32
 
 
-def curvature(key: jax.Array, output: Callable[[Any, Any], jax.Array], params: Any, observations: Any) -> Any:
+def curvature(key: jax.Array, output: Callable[[Any, Any], jax.Array], params: Any, observations: Any,_FLOOR) -> Any:
     """An estimate of each weight's mean squared effect on `output(params, obs)`, kept away from zero."""
     count = len(jax.tree.leaves(observations)[0])
 
@@ -29,10 +29,10 @@ def curvature(key: jax.Array, output: Callable[[Any, Any], jax.Array], params: A
     some = jax.tree.map(lambda x: x[:: max(count // (4 * _PROBES), 1)], observations)
     effects = jax.vmap(probe)(jax.random.split(key, len(jax.tree.leaves(some)[0])), some)
     squares = jax.tree.map(lambda x: jnp.square(x).mean(0), effects)
-    return jax.tree.map(lambda x: root(x + 0.01 * x.mean()) ** 2, squares)
+    return jax.tree.map(lambda x: root(x + _FLOOR * x.mean()) ** 2, squares)
 
 
-def solve(change: Callable[[Any], jax.Array], diagonal: Any, gradient: Any) -> Any:
+def solve(change: Callable[[Any], jax.Array], diagonal: Any, gradient: Any,_DAMPING) -> Any:
     """(JᵀJ + damping · diagonal)⁻¹ gradient, where the linear map J = `change` takes a step to its effect.
 
     A fixed number of conjugate-gradient iterations keeps the result differentiable as it is computed.

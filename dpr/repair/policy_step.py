@@ -1,5 +1,6 @@
 """The entropy-regularised policy step of Eq. 3, shared by repair, training and the baselines."""
 
+import functools
 from typing import Any, NamedTuple
 
 import jax
@@ -8,7 +9,7 @@ import optax
 
 from dpr.policy.policy import Policy
 from dpr.repair import natural
-from dpr.repair.exploration import Explored, distribution, is_categorical, log_prob
+from dpr.repair.exploration import Explored, Steps, distribution, is_categorical, log_prob
 from dpr.repair.scales import root
 
 STATES = 512  # on which a step's size is measured
@@ -37,10 +38,11 @@ def to_go(rewards: jax.Array, discount: Any = 1.0) -> jax.Array:
     return jnp.moveaxis(sums[1], 0, -1)
 
 
-def score_gradient(policy: Policy, runs: Explored, advantages: jax.Array, entropy: Any) -> tuple[Any, jax.Array]:
-    """The gradient of E[advantage] + λ H(π) in the weights and in the logarithm of the noise's scale."""
-    decisions, is_live = runs.trace.decisions, runs.trace.is_live
+def score_gradient(policy: Policy, runs: Explored, steps: Steps, advantages: jax.Array, entropy: Any) -> tuple[Any, Any]:
+    """The gradient of E[advantage] + λ H(π), in the weights and in the logarithm of the noise's scale."""
+    decisions, shape = runs.trace.decisions, runs.trace.is_live.shape
     categorical = is_categorical(decisions.raw, decisions.action)
+    scales = runs.scale.reshape(-1, *runs.scale.shape[2:])[steps.rows // shape[2]]
 
     def term(params: Any, log_scale: jax.Array, obs: Any, noisy: jax.Array, advantage: jax.Array, scale: Any) -> Any:
         raw, scale = policy.with_params(params).split(obs)[0], scale * jnp.exp(log_scale)
@@ -48,17 +50,16 @@ def score_gradient(policy: Policy, runs: Explored, advantages: jax.Array, entrop
         return advantage * log_prob(raw, scale, noisy, categorical) + entropy * spread
 
     def objective(params: Any, log_scale: jax.Array) -> jax.Array:
-        run = jax.vmap(lambda *args: term(params, log_scale, *args), (0, 0, 0, None))
-        terms = jax.vmap(jax.vmap(run))(decisions.obs, runs.noisy, advantages, runs.scale)
-        return (terms * is_live).sum() / jnp.maximum(is_live.sum(), 1)
+        terms = jax.vmap(functools.partial(term, params, log_scale))(*steps.take((decisions.obs, runs.noisy, advantages)), scales)
+        return (terms * steps.weights).sum() / jnp.maximum(steps.weights.sum(), 1)
 
     return jax.grad(objective, (0, 1))(policy.params, jnp.zeros(()))
 
 
-def visited(key: jax.Array, runs: Explored, weights: jax.Array) -> Any:
-    """Observations drawn from the runs, in proportion to `weights` [G, S, N]."""
-    rows = jax.random.choice(key, weights.size, (STATES,), p=(weights * runs.trace.is_live).ravel() + 1e-12)
-    return jax.tree.map(lambda x: x.reshape(-1, *x.shape[3:])[rows], runs.trace.decisions.obs)
+def visited(key: jax.Array, runs: Explored, steps: Steps) -> Any:
+    """`STATES` of the observations at those steps."""
+    rows = jax.random.choice(key, steps.rows, (STATES,), p=steps.weights + 1e-12)
+    return Steps(rows, jnp.ones(STATES)).take(runs.trace.decisions.obs)
 
 
 def step(
@@ -70,6 +71,7 @@ def step(
     size: Any,
     anchor: Anchor | None = None,
     pull: Any = 0.0,
+    X=(0.3,0.1),
 ) -> Any:
     """New weights, which move the raw outputs at `observations` by `size` units RMS along the natural gradient.
 
@@ -88,17 +90,20 @@ def step(
         return values * weights[:, None] / (STATES * values.shape[1]) ** 0.5
 
     now, change = jax.linearize(outputs, policy.params)
-    diagonal = natural.curvature(key, output, policy.params, observations)
+    diagonal = natural.curvature(key, output, policy.params, observations,X[0])
     gradient = optax.tree.scale(1 / root(optax.tree.vdot(gradient, optax.tree.div(gradient, diagonal))), gradient)
     if anchor is None:
-        direction, back = natural.solve(change, diagonal, gradient), optax.tree.zeros_like(gradient)
+        direction, back = natural.solve(change, diagonal, gradient,X[1]), optax.tree.zeros_like(gradient)
     else:
         before = (anchor.raw / unit[None]).reshape(len(anchor.raw), -1) * anchor.weight[:, None]
         drift = now.at[:STATES].set(0).at[STATES:].add(-before / (STATES * now.shape[1]) ** 0.5)
         both = jax.tree.map(lambda *xs: jnp.stack(xs), gradient, jax.linear_transpose(change, gradient)(drift)[0])
-        both = jax.vmap(lambda g: natural.solve(change, diagonal, g))(both)
+        both = jax.vmap(lambda g: natural.solve(change, diagonal, g,X[1]))(both)
         direction, back = (jax.tree.map(lambda x, i=i: x[i], both) for i in range(2))
     length = size / root(jnp.square(change(direction)).sum())
     update = optax.tree.add_scale(optax.tree.scale(length, direction), -pull, back)
+    # A network is not linear in its weights, so the step is shortened if it does more than was meant.
+    actual = jnp.square(outputs(optax.apply_updates(policy.params, update)) - now).sum()
+    update = optax.tree.scale(jnp.minimum(1.5 * root(jnp.square(change(update)).sum()) / root(actual), 1), update)
     is_finite = jnp.isfinite(optax.tree.norm(update, squared=True))
     return optax.tree.where(is_finite, optax.apply_updates(policy.params, update), policy.params)

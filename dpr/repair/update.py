@@ -15,10 +15,10 @@ from dpr.policy.policy import Policy
 from dpr.problem import Problem
 from dpr.repair import irl, policy_step
 from dpr.repair.demonstrations import Demonstrations
-from dpr.repair.exploration import Explored, explore, log_prob
+from dpr.repair.exploration import Explored, Steps, explore, log_prob
 from dpr.repair.policy_step import centred, to_go
 from dpr.repair.reference import Cases, Reference, targets
-from dpr.repair.scales import shortfall
+from dpr.repair.scales import root, shortfall
 from dpr.rollout import judge
 
 _NOISE_RANGE = 4.0  # groups explore with up to this many times more, or less, than the typical noise
@@ -39,14 +39,30 @@ def init(key: jax.Array, policy: Policy, reference: Reference, config: Config) -
     return RepairState(policy.params, momentum, jnp.zeros(()), reward, fit, jnp.full((), 0.1, float))
 
 
-def draw_cases(key: jax.Array, problem: Problem, known: Cases, urgency: jax.Array, reference: Reference, config: Config) -> Cases:
-    """Three quarters from the known cases, in proportion to `urgency`; the rest fresh and uniform."""
-    pick_key, point_key, run_key = jax.random.split(key, 3)
+def improve(
+    key: jax.Array,
+    problem: Problem,
+    policy: Policy,
+    state: RepairState,
+    known: Cases,
+    urgency: jax.Array,
+    reference: Reference,
+    config: Config,
+    demonstrations: Demonstrations | None = None,
+) -> RepairState:
+    """`config.updates` updates. Three quarters of the conditions are known cases, drawn in proportion to
+    `urgency`, and the rest are fresh."""
     count: Any = config.groups
-    rows = jax.random.choice(pick_key, len(urgency), (count - count // 4,), p=urgency + 1e-9)
-    points, keys = jax.random.uniform(point_key, (count // 4, problem.box.dim)), jax.random.split(run_key, count // 4)
-    fresh = Cases(points, jax.random.key_data(keys), targets(problem, points, keys, reference.scales, config))
-    return jax.tree.map(lambda old, new: jnp.concatenate([old[rows], new]), known, fresh)
+
+    def one(state: RepairState, key: jax.Array) -> tuple[RepairState, None]:
+        pick_key, point_key, run_key, update_key = jax.random.split(key, 4)
+        rows = jax.random.choice(pick_key, len(urgency), (count - count // 4,), p=urgency + 1e-9)
+        points, keys = jax.random.uniform(point_key, (count // 4, problem.box.dim)), jax.random.split(run_key, count // 4)
+        fresh = Cases(points, jax.random.key_data(keys), targets(problem, points, keys, reference.scales, config))
+        cases = jax.tree.map(lambda old, new: jnp.concatenate([old[rows], new]), known, fresh)
+        return update(update_key, problem, policy, state, cases, reference, config, demonstrations), None
+
+    return jax.lax.scan(one, state, jax.random.split(key, config.updates))[0]
 
 
 def update(
@@ -60,7 +76,7 @@ def update(
     demonstrations: Demonstrations | None = None,
 ) -> RepairState:
     """Improve `state.params` on the G `cases`. `policy` supplies the architecture."""
-    level_key, noise_key, shown_key, state_key, anchor_key, step_key = jax.random.split(key, 6)
+    level_key, noise_key, shown_key, pick_key, state_key, anchor_key, step_key = jax.random.split(key, 7)
     policy, scales, count = policy.with_params(state.params), reference.scales, len(cases.points)
     envs = jax.vmap(problem.box.env)(cases.points)
     shown = None
@@ -86,36 +102,37 @@ def update(
     if config.gradient == "simulator":
         gradient, (runs, bad) = jax.grad(attempt, has_aux=True)(state.params)
         gradient, noise_gradient = jax.tree.map(jnp.nan_to_num, gradient), jnp.zeros(())
-        attention = (bad > 0)[..., None] + 0.1 * runs.trace.is_live
+        steps = Steps.of(pick_key, runs.trace.is_live)
     else:
         runs, bad = attempt(state.params)[1]
-        merit = centred(-bad)
-        advantages = jnp.broadcast_to(merit[..., None], runs.trace.is_live.shape)
+        merit, task = centred(-bad), centred(to_go(runs.trace.rewards))
+        is_telling = (merit != 0).any(1).at[count - (len(shown.actions) if shown else 0) :].set(True)
+        steps = Steps.of(pick_key, runs.trace.is_live & (is_telling | (task != 0).any((1, 2)))[:, None, None])
+        advantages = jnp.broadcast_to(merit[..., None], task.shape)
         if config.learned_reward:
-            state, rewards = _fit_reward(state, runs, merit, shown)
-            is_telling = (merit != 0).any(1)
-            share = jnp.full(count, config.reward_share)
-            if shown is not None:
-                is_telling = is_telling.at[-len(shown.actions) :].set(True)
-            credit = centred(to_go(rewards, 1 - 1 / max(rewards.shape[2] / 8, 2))) * is_telling[:, None, None]
-            advantages += share[:, None, None] * (credit - advantages)
-        attention = jnp.square(advantages).mean((1, 2), keepdims=True) + 0.01 * runs.trace.is_live
-        if problem.system.reward is not None:
-            advantages += state.task_weight * centred(to_go(runs.trace.rewards))
-        weighted = advantages * levels[:, None, None]  # or the quietest groups would have all the say
-        gradient, noise_gradient = policy_step.score_gradient(policy, runs, weighted, config.entropy)
+            state, rewards = _fit_reward(state, runs, steps, merit, shown)
+            gamma = 1 - 1 / jnp.maximum(rewards.shape[2] / config.x3, 2)
+            rewards = rewards - rewards.mean(1, keepdims=True)
+            totals = rewards.sum(2, keepdims=True)
+            spread = root(jnp.square(totals).mean(1, keepdims=True))
+            fit = (totals / spread * merit[..., None]).mean((1, 2)).sum() / jnp.maximum(is_telling.sum(), 1)
+            rewards = rewards / spread * jnp.clip(fit, 0, 1) * is_telling[:, None, None]
+            advantages += config.reward_share * (to_go(rewards, gamma) - rewards.sum(2, keepdims=True)) + config.x4 * to_go(rewards, gamma)
+        # Without the levels, the quietest groups would have all the say.
+        advantages = (advantages + state.task_weight * task) * levels[:, None, None]
+        gradient, noise_gradient = policy_step.score_gradient(policy, runs, steps, advantages, config.entropy)
 
     gradient, momentum = policy_step.MOMENTUM.update(gradient, state.momentum)
     rows = jax.random.randint(anchor_key, (policy_step.STATES,), 0, len(reference.anchor.weight))
     anchor = jax.tree.map(lambda x: x[rows], reference.anchor)
-    observations = policy_step.visited(state_key, runs, attention)
-    params = policy_step.step(step_key, policy, gradient, observations, scales.raw, config.step_size, anchor, config.anchor)
+    observations = policy_step.visited(state_key, runs, steps)
+    params = policy_step.step(step_key, policy, gradient, observations, scales.raw, config.step_size, anchor, config.anchor,(config.x1,config.x2))
     log_noise = jnp.clip(state.log_noise + 0.5 * jnp.tanh(noise_gradient), -2, 1.5)
     return state._replace(params=params, momentum=momentum, log_noise=log_noise)
 
 
 def reward_loss(
-    reward: irl.Reward, runs: Explored, merit: jax.Array, shown: Demonstrations | None = None
+    reward: irl.Reward, runs: Explored, steps: Steps, merit: jax.Array, shown: Demonstrations | None = None
 ) -> tuple[jax.Array, jax.Array]:
     """The max-ent IRL loss, and the reward [G, S, N] along the runs.
 
@@ -123,22 +140,24 @@ def reward_loss(
     last groups they are the user's, if `shown` has any: one for each group, from that group's conditions.
     """
     decisions, is_live = runs.trace.decisions, runs.trace.is_live
-    rewards = reward.along(irl.Paths(decisions.obs, decisions.action, is_live))
+    rewards = reward.along(decisions.obs, decisions.action, steps, is_live.shape)
     totals = rewards.sum(2)
+    totals = totals / jnp.exp(jnp.log(runs.scale).reshape(len(totals), -1).mean(1, keepdims=True) - jnp.log(runs.scale).mean())
     losses = irl.loss(totals, jax.nn.softmax(merit, axis=1), totals) * (merit != 0).any(1)
     if shown is not None:
         last = slice(-len(shown.actions), None)
-        given = reward.along(jax.tree.map(lambda x: x[:, None], irl.Paths(shown.observations, shown.actions, shown.is_live)))
+        observations, actions, is_shown = jax.tree.map(lambda x: x[:, None], shown[1:])
+        given = reward.along(observations, actions, Steps(jnp.arange(is_shown.size), is_shown.ravel()), is_shown.shape)
         run = jax.vmap(lambda raw, scale, noisy: log_prob(raw, scale, noisy, reward.num_choices > 0), (0, None, 0))
         log_pi = (jax.vmap(jax.vmap(run))(decisions.raw[last], runs.scale[last], runs.noisy[last]) * is_live[last]).sum(2)
         losses = losses.at[last].set(irl.loss(given.sum(2), jnp.ones(given.shape[:2]), totals[last], log_pi))
     return losses.mean(), rewards
 
 
-def _fit_reward(state: RepairState, runs: Explored, merit: jax.Array, shown: Any) -> tuple[RepairState, jax.Array]:
+def _fit_reward(state: RepairState, runs: Explored, steps: Steps, merit: jax.Array, shown: Any) -> tuple[RepairState, jax.Array]:
     def descend(carry: tuple[Any, Any], _: None) -> tuple[tuple[Any, Any], jax.Array]:
         params, fit = carry
-        objective = jax.grad(lambda p: reward_loss(dataclasses.replace(state.reward, params=p), runs, merit, shown), has_aux=True)
+        objective = jax.grad(lambda p: reward_loss(dataclasses.replace(state.reward, params=p), runs, steps, merit, shown), has_aux=True)
         gradient, rewards = objective(params)
         change, fit = irl.OPTIMISER.update(gradient, fit)
         return (optax.apply_updates(params, change), fit), rewards

@@ -8,7 +8,13 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
+import numpy as np
+
+from dpr import loop
+from dpr.config import Config
 from dpr.errors import InputError, one_line
+from dpr.falsification import as_method
+from dpr.repair.demonstrations import Demonstrations
 from dpr.policy.files import load_policy
 from dpr.policy.policy import Policy
 from dpr.problem import Box, Problem
@@ -57,6 +63,52 @@ def as_policy(problem: Problem, policy: Any) -> Policy | None:
     except Exception as error:
         raise InputError(f"{doing}: {one_line(error)}") from error
     return policy and Policy(policy.apply, policy.params, policy.discrete, decision.obs)
+
+
+def as_trainable(problem: Problem, policy: Any) -> Policy:
+    checked = as_policy(problem, policy)
+    if checked is None or not jax.tree.leaves(checked.params):
+        raise InputError("there are no weights to change: pass a Policy(apply, params), a Flax module or a file")
+    if not jnp.issubdtype(_first_decision.eval_shape(problem, checked).raw.dtype, jnp.floating):
+        raise InputError("the policy has no real-valued output to explore around; return logits, with discrete=True")
+    return checked
+
+
+def as_config(problem: Problem, policy: Policy, config: Config | None, settings: dict[str, Any]) -> Config:
+    """With its sizes filled in, and its traced fields as checked floats, so that 0 and 0.0 compile alike."""
+    config = loop.sized(problem, policy, (config or Config()).replace(**settings))
+    as_method(config.search)
+    floats = {}
+    for name in (field.name for field in dataclasses.fields(config) if not field.metadata.get("static")):
+        value, is_scale = getattr(config, name), name in ("noise", "temperature", "max_step", "budget")
+        if np.ndim(value) or isinstance(value, str) or not (value > 0 if is_scale else value >= 0):
+            raise InputError(f"{name} must be a number {'above' if is_scale else 'of at least'} 0, not {value!r}")
+        floats[name] = np.asarray(value, jnp.result_type(float))
+    if config.gradient == "simulator":
+        if not jnp.issubdtype(_first_decision.eval_shape(problem, policy).action.dtype, jnp.floating):
+            raise InputError("gradient='simulator' needs a continuous action")
+        try:
+            jax.eval_shape(jax.grad(lambda params: _judged(problem, policy.with_params(params)).score), policy.params)
+        except Exception as error:
+            raise InputError(f"gradient='simulator' needs a reverse-mode gradient: {one_line(error)}") from error
+    return config.replace(**floats)
+
+
+def as_demonstrations(problem: Problem, policy: Policy, given: Demonstrations | None) -> Demonstrations | None:
+    if given is None:
+        return None
+    first, leading = _first_decision.eval_shape(problem, policy), (len(given.actions), problem.system.num_decisions)
+
+    def convert(like: Any, value: Any) -> jax.Array:
+        if np.shape(value) != (*leading, *like.shape) or not np.isfinite(value).all():
+            raise InputError(f"demonstrations need finite arrays of shape {(*leading, *like.shape)}, not {np.shape(value)}")
+        return jnp.asarray(value, like.dtype)
+
+    is_live = np.ones(leading, bool) if given.is_live is None else given.is_live
+    likes = (first.obs, first.action, jax.ShapeDtypeStruct((), bool))
+    values = jnp.stack([problem.box.pack({name: x[i] for name, x in given.env.items()}) for i in range(leading[0])])
+    arrays = jax.tree.map(convert, likes, (given.observations, given.actions, is_live))
+    return Demonstrations(problem.box.unpack(values), *arrays)
 
 
 @dataclasses.dataclass(frozen=True)

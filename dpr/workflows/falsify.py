@@ -4,6 +4,7 @@ import contextlib
 import dataclasses
 import functools
 import warnings
+from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -35,6 +36,7 @@ class Falsification:
     counterexamples: tuple[Counterexample, ...]  # distinct, worst first; each was replayed alone
     inert: tuple[str, ...]  # conditions whose value made no difference to the trajectory
     problem: Problem
+    policy: Policy | None
     runs: Runs  # every rollout of the search
     trace: Trace | None  # of the worst counterexample
 
@@ -45,7 +47,7 @@ class Falsification:
 
     def __repr__(self) -> str:
         verdict = f"{len(self.counterexamples)} counterexample(s)" if self.found else "No counterexample"
-        place = ", ".join(f"{name} = {np.array2string(value, precision=5)}" for name, value in self.env.items())
+        place = Counterexample(self.env, self.key, self.robustness).place
         lines = [f"{verdict} in {self.num_rollouts:,} rollouts.", f"Lowest robustness {self.robustness:.4g} at {place}"]
         return "\n".join(lines + self.explanation)
 
@@ -72,13 +74,38 @@ def falsify(
     checks.positive("budget", budget)
     with progress_bar(progress, "falsify", budget, "rollout") as bar:
         size = 1 if budget <= _SINGLY else 4 if budget <= _DEAR else min(cost.chunk, 2 ** int(np.log2(budget / 32)))
-        search = _Search(runs.generator(key), problem, policy, int(budget), size, stop_early, bar)
+        search = _Search(runs.generator(key, "falsify"), problem, policy, int(budget), size, stop_early, bar)
         inert = search.probe()
         if method is None:
             search.by_default()
         else:
             search.follow(as_method(method), budget)
         return search.result(inert)
+
+
+def inert_conditions(rng: np.random.Generator, problem: Problem, policy: Policy | None) -> tuple[str, ...]:
+    """The conditions whose value makes no difference to the trajectory, with a warning that names them."""
+    chunk = batch.cost(problem, policy).chunk
+    allowed = max(chunk, 2 * problem.box.dim + 2)
+    return _probe(rng, problem, lambda points, keys: runs.run(problem, policy, points, keys, chunk), allowed)
+
+
+def _probe(rng: np.random.Generator, problem: Problem, evaluate: Callable[..., Runs], allowed: int) -> tuple[str, ...]:
+    """Move each coordinate alone, from a few points, in at most `allowed` rollouts."""
+    free = np.flatnonzero(problem.box.is_free)
+    trials = min(allowed // (len(free) + 1), 16)
+    if trials < 2 or not len(free):
+        return ()
+    points = np.repeat(rng.random((trials, 1, problem.box.dim)), len(free) + 1, axis=1)
+    points[:, 1 + np.arange(len(free)), free] = points[:, 0, free] < 0.5
+    keys = np.repeat(runs.fresh_keys(rng, trials), len(free) + 1, axis=0)
+    result = evaluate(points.reshape(len(keys), -1), keys)
+    digests = result.digest.reshape(trials, -1)
+    is_inert = (digests[:, 1:] == digests[:, :1]).all(0) & ~np.isneginf(result.score).all()
+    inert = tuple(problem.box.labels[i] for i in free[is_inert])
+    if inert:
+        warnings.warn(f"no effect on any signal or action in {trials} trials: {', '.join(inert)}", stacklevel=4)
+    return inert
 
 
 @dataclasses.dataclass
@@ -95,7 +122,6 @@ class _Search:
     spent: int = 0
     seen: list[Runs] = dataclasses.field(default_factory=list)
     examples: list[tuple[Counterexample, Trace]] = dataclasses.field(default_factory=list)
-    replayed: list[np.ndarray] = dataclasses.field(default_factory=list)
 
     @property
     def left(self) -> int:
@@ -120,39 +146,17 @@ class _Search:
 
     def confirm(self, seen: Runs) -> None:
         """Replay distinct violations alone, and keep those that fail again."""
-        failing = seen.take(seen.score < 0)
-        points = failing.points * np.asarray(self.problem.box.is_free)
-        distance = np.full(len(points), np.inf)
-        row = np.argmin(failing.score) if len(points) else 0
-        for _ in range(min(len(points), _MAX_EXAMPLES - len(self.examples), max(self.budget - self.spent, self.budget == 1))):
-            example = runs.case(self.problem, failing, int(row))
-            score, trace = runs.replay(self.problem, self.policy, example)
-            self.spend(self.budget > 1)
-            if score < 0:
-                self.examples.append((dataclasses.replace(example, robustness=runs.shown(score)), trace))
-            distance = np.minimum(distance, np.abs(points - points[row]).max(1))
-            row = np.argmax(distance)
-            if distance[row] < 1e-3:
-                break
+        is_free = self.budget == 1  # the only rollout already ran alone
+        limit = min(_MAX_EXAMPLES, self.budget - self.spent + is_free)
+        for example, trace in runs.confirmed(self.problem, self.policy, seen, limit):
+            self.spend(not is_free)
+            if example is not None:
+                self.examples.append((example, trace))
 
     def probe(self) -> tuple[str, ...]:
-        """Move each coordinate alone, from a few points, and name those that change nothing."""
-        free = np.flatnonzero(self.problem.box.is_free)
+        """Look for inert conditions, if that takes little of the budget."""
         allowed = self.budget // 10 if self.budget > _DEAR else min(self.budget // 10, 32)
-        trials = min(allowed // (len(free) + 1), 16)
-        if trials < 2 or not len(free):
-            return ()
-        points = np.repeat(self.rng.random((trials, 1, self.problem.box.dim)), len(free) + 1, axis=1)
-        points[:, 1 + np.arange(len(free)), free] = points[:, 0, free] < 0.5
-        keys = np.repeat(runs.fresh_keys(self.rng, trials), len(free) + 1, axis=0)
-        result = self.evaluate(points.reshape(len(keys), -1), keys)
-        digests = result.digest.reshape(trials, -1)
-        is_inert = (digests[:, 1:] == digests[:, :1]).all(0) & ~np.isneginf(result.score).all()
-        inert = tuple(self.problem.box.labels[i] for i in free[is_inert])
-        if inert:
-            message = f"no effect on any signal or action in {trials} trials: {', '.join(inert)}"
-            warnings.warn(f"{message}; does the simulator read it?", stacklevel=3)
-        return inert
+        return _probe(self.rng, self.problem, self.evaluate, allowed)
 
     def follow(self, method: Method, limit: int, count: int | None = None) -> None:
         """Let one method spend up to `limit` rollouts, `count` at a time."""
@@ -202,9 +206,8 @@ class _Search:
         self.examples.sort(key=lambda pair: pair[0].robustness)
         worst, trace = self.examples[0] if self.examples else (runs.case(self.problem, seen, seen.score.argmin()), None)
         examples = tuple(example for example, _ in self.examples)
-        return Falsification(
-            bool(examples), worst.robustness, worst.env, worst.key, self.spent, examples, inert, self.problem, seen, trace
-        )
+        summary = (bool(examples), worst.robustness, worst.env, worst.key, self.spent)
+        return Falsification(*summary, examples, inert, self.problem, self.policy, seen, trace)
 
 
 @jax.jit

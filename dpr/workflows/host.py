@@ -22,6 +22,11 @@ def progress_bar(shown: bool | None, label: str, total: float, unit: str) -> tqd
                 leave=False, delay=0 if shown else 1)  # fmt: skip
 
 
+def mesh(devices: Any) -> jax.sharding.Mesh | None:
+    """A one-axis mesh over a list of devices, such as `jax.devices()`, which may span several hosts."""
+    return None if devices is None else jax.sharding.Mesh(np.array(devices), ("runs",))
+
+
 def num_workers() -> int:
     """XLA runs a small CPU program on one core, so chunks are run side by side from threads."""
     if jax.default_backend() != "cpu":

@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 import jax
@@ -12,6 +13,7 @@ from dpr import stl
 from dpr.policy.policy import Policy
 from dpr.problem import Problem
 from dpr.rollout import Trace, judge, rollout, simulate
+from dpr.verification.cells import Cells
 from dpr.workflows.host import concatenate, parallel
 
 
@@ -41,6 +43,10 @@ class Counterexample:
     key: jax.Array
     robustness: float
 
+    @property
+    def place(self) -> str:
+        return ", ".join(f"{name} = {np.array2string(x, 10**6, precision=5)}" for name, x in self.env.items())
+
 
 @jax.jit
 def _run(problem: Problem, policy: Policy | None, points: jax.Array, keys: jax.Array) -> Any:
@@ -57,9 +63,9 @@ def _digest(trace: Trace) -> jax.Array:
     return sum((x.sum(dtype=jnp.uint32) for x in bits), jnp.uint32(0))
 
 
-def generator(key: jax.Array) -> np.random.Generator:
-    """Host-side randomness that follows from a key, and needs nothing compiled."""
-    return np.random.default_rng(np.asarray(jax.random.key_data(key)))
+def generator(key: jax.Array, purpose: str) -> np.random.Generator:
+    """Host-side randomness, which needs nothing compiled. One key gives independent samples for each purpose."""
+    return np.random.default_rng([*np.asarray(jax.random.key_data(key)), *purpose.encode()])
 
 
 def fresh_keys(rng: np.random.Generator, count: int) -> np.ndarray:
@@ -80,6 +86,16 @@ def sample(rng: np.random.Generator, problem: Problem, policy: Policy | None, co
     return run(problem, policy, rng.random((count, problem.box.dim)), fresh_keys(rng, count), chunk)
 
 
+def within(rng: np.random.Generator, problem: Problem, policy: Policy | None, cells: Cells, chunk: int) -> Runs:
+    """Runs from the centre of each cell, then from random corners and inner points until a chunk is full."""
+    count = len(cells.low)
+    rows = np.arange(count + -count % chunk)
+    place = rng.random((len(rows), problem.box.dim))
+    place = np.where(rows[:, None] < count, 0.5, np.where(rng.random((len(rows), 1)) < 0.5, place.round(), place))
+    low, high = cells.take(rows % count)
+    return run(problem, policy, low + place * (high - low), fresh_keys(rng, len(rows)), chunk)
+
+
 def shown(score: Any) -> float:
     """A score as the robustness that users see: a tie is 0."""
     return 0.0 if abs(score) <= np.finfo(score.dtype).tiny else float(score)
@@ -93,10 +109,30 @@ def case(problem: Problem, runs: Runs, row: int) -> Counterexample:
 def replay(problem: Problem, policy: Policy | None, example: Counterexample) -> tuple[Any, Trace]:
     """The score and trace of one run on its own. In a batch, rounding can differ."""
     trace = simulate(problem, policy, example.env, example.key)
-    return np.asarray(_judge(problem, trace).scores).min(), trace
+    return judged(problem, trace).min(), trace
 
 
 _judge = jax.jit(judge)
+
+
+def judged(problem: Problem, trace: Trace) -> np.ndarray:
+    return np.asarray(_judge(problem, trace).scores)
+
+
+def confirmed(
+    problem: Problem, policy: Policy | None, seen: Runs, limit: int
+) -> Iterator[tuple[Counterexample | None, Trace]]:
+    """Replay up to `limit` violations: the worst, then each time the most distant. One that now passes is None."""
+    failing = seen.take(seen.score < 0)
+    points, distance = failing.points * np.asarray(problem.box.is_free), np.full(len(failing.points), np.inf)
+    for turn in range(min(limit, len(points))):
+        row = int(np.argmax(distance) if turn else np.argmin(failing.score))
+        if distance[row] < 1e-3:
+            return
+        example = case(problem, failing, row)
+        score, trace = replay(problem, policy, example)
+        yield dataclasses.replace(example, robustness=shown(score)) if score < 0 else None, trace
+        distance = np.minimum(distance, np.abs(points - points[row]).max(1))
 
 
 def explain(problem: Problem, trace: Trace) -> list[str]:

@@ -1,0 +1,138 @@
+"""Do no harm: the original and the repaired policy, side by side on fresh samples."""
+
+import dataclasses
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from scipy import special
+
+from dpr import batch
+from dpr.policy.policy import Policy
+from dpr.problem import Problem
+from dpr.rollout import rollout
+from dpr.verification.sampling import failure_bound
+from dpr.workflows import runs
+from dpr.workflows.runs import Runs
+
+WIDENING = 0.2
+
+
+@dataclasses.dataclass(frozen=True)
+class Counts:
+    """Both policies ran from the same conditions with the same keys."""
+
+    samples: int
+    fixed: int
+    still_failing: int
+    newly_broken: int
+
+    @classmethod
+    def of(cls, before: Runs, after: Runs) -> "Counts":
+        was, now = before.score < 0, after.score < 0
+        return cls(len(was), int((was & ~now).sum()), int((was & now).sum()), int((~was & now).sum()))
+
+    @property
+    def before(self) -> int:
+        return self.fixed + self.still_failing
+
+    @property
+    def after(self) -> int:
+        return self.still_failing + self.newly_broken
+
+
+@dataclasses.dataclass(frozen=True)
+class Estimate:
+    """A mean with its 95% confidence interval."""
+
+    mean: float
+    low: float
+    high: float
+
+    @classmethod
+    def of(cls, values: np.ndarray) -> "Estimate":
+        values = values[np.isfinite(values)].astype(float)
+        if len(values) < 2:
+            return cls(np.nan, np.nan, np.nan)
+        half = special.stdtrit(len(values) - 1, 0.975) * values.std(ddof=1) / len(values) ** 0.5
+        return cls(float(values.mean()), float(values.mean() - half), float(values.mean() + half))
+
+    def __str__(self) -> str:
+        return f"{self.mean:.5g} ± {self.high - self.mean:.2g}"
+
+
+@dataclasses.dataclass(frozen=True)
+class Harm:
+    """None of these samples played a part in the repair, or in choosing its result."""
+
+    box: Counts
+    wider: Counts  # on the box widened by 20%
+    failure_bound: float  # on the repaired policy's failure rate in the box, at 99% confidence
+    robustness_before: float  # the lowest in the box
+    robustness_after: float
+    return_before: Estimate | None  # None if the system has no reward
+    return_after: Estimate | None
+    return_change: Estimate | None
+    drift: float  # RMS change of the action over its usual spread; for a discrete one, the share that changed
+
+    def rows(self) -> list[tuple[str, str, str]]:
+        """A label, the value before and the value after."""
+        rows = []
+        for place, counts in (("the box", self.box), ("a box 20% wider", self.wider)):
+            rows.append((f"failures in {counts.samples:,} runs on {place}", f"{counts.before:,}", f"{counts.after:,}"))
+            changes = f"{counts.fixed:,} / {counts.still_failing:,} / {counts.newly_broken:,}"
+            rows.append(("  fixed / still failing / newly broken", "", changes))
+        rows.append(("lowest robustness on the box", f"{self.robustness_before:.4g}", f"{self.robustness_after:.4g}"))
+        if self.return_change is not None:
+            rows.append(("mean return (95% interval)", str(self.return_before), str(self.return_after)))
+            rows.append(("  change, paired", "", str(self.return_change)))
+        return [*rows, ("action drift", "", f"{self.drift:.3f}")]
+
+    def __str__(self) -> str:
+        rows = [("", "before", "after"), *self.rows()]
+        a, b, c = (max(map(len, column)) for column in zip(*rows, strict=True))
+        return "\n".join(f"{label:<{a}}  {before:>{b}}  {after:>{c}}" for label, before, after in rows)
+
+
+def paired(rng: np.random.Generator, problem: Problem, old: Policy, new: Policy, count: int) -> tuple[Runs, Runs]:
+    chunk = batch.cost(problem, old).chunk
+    before = runs.sample(rng, problem, old, count, chunk)
+    return before, before if new is old else runs.run(problem, new, before.points, before.keys, chunk)
+
+
+def measure(rng: np.random.Generator, problem: Problem, old: Policy, new: Policy, count: int) -> tuple[Harm, Runs]:
+    """The comparison, and the new policy's runs in the box."""
+    before, after = paired(rng, problem, old, new, count)
+    wide = Problem.tree_unflatten(problem.system, (jax.device_get(problem.box.widen(WIDENING)), problem.spec))
+    counts, returns = Counts.of(before, after), [None] * 3
+    if problem.system.reward is not None:
+        with np.errstate(invalid="ignore"):
+            returns = [Estimate.of(values) for values in (before.total, after.total, after.total - before.total)]
+    some = before.take(slice(64))
+    harm = Harm(
+        counts,
+        Counts.of(*paired(rng, wide, old, new, max(count // 4, 1))),
+        failure_bound(counts.after, count),
+        runs.shown(before.score.min()),
+        runs.shown(after.score.min()),
+        *returns,
+        0.0 if new is old else float(drift(problem, old, new, some.points, some.keys)),
+    )
+    return harm, after
+
+
+@jax.jit
+def drift(problem: Problem, old: Policy, new: Policy, points: jax.Array, keys: jax.Array) -> jax.Array:
+    """How much the action changes in the states that the original policy visits."""
+
+    def actions(point: jax.Array, key: jax.Array) -> Any:
+        trace = rollout(problem.system, old, problem.box.env(point), jax.random.wrap_key_data(key))
+        return trace.decisions.action, jax.vmap(new)(trace.decisions.obs), trace.is_live & trace.is_finite
+
+    before, after, mask = jax.vmap(actions)(points, keys)
+    before, after, mask = (x.reshape(mask.size, -1) for x in (before, after, mask))
+    if not jnp.issubdtype(before.dtype, jnp.inexact):
+        return (before != after).mean(where=mask)
+    spread = before.var(0, where=mask).sum()
+    return jnp.sqrt(jnp.square(after - before).mean(0, where=mask).sum() / jnp.where(spread > 0, spread, 1))

@@ -1,0 +1,69 @@
+"""What `refine` returns."""
+
+import dataclasses
+from typing import Any
+
+import jax
+import numpy as np
+
+from dpr.config import Config
+from dpr.loop import Status
+from dpr.policy.policy import Policy
+from dpr.problem import Problem
+from dpr.repair.irl import Reward
+from dpr.workflows.harm import Harm
+from dpr.workflows.runs import Counterexample, Runs
+from dpr.workflows.verify import Verdict
+
+
+@dataclasses.dataclass(frozen=True)
+class Unresolved:
+    """A clause that still fails, and the smallest box around the failures that were seen."""
+
+    clause: str
+    region: dict[str, tuple[float, float]]
+
+    def __str__(self) -> str:
+        place = ", ".join(f"{name} in [{low:.4g}, {high:.4g}]" for name, (low, high) in self.region.items())
+        return f"'{self.clause}' still fails" + (f" within {place}" if place else "")
+
+
+def unresolved(problem: Problem, seen: Runs) -> tuple[Unresolved, ...]:
+    found = []
+    for clause, scores in zip(problem.clauses, seen.scores.T, strict=True):
+        if len(values := seen.values[scores < 0]):
+            sides = zip(problem.box.labels, values.min(0), values.max(0), problem.box.is_free, strict=True)
+            found.append(Unresolved(str(clause), {name: (float(a), float(b)) for name, a, b, free in sides if free}))
+    return tuple(found)
+
+
+@dataclasses.dataclass(frozen=True, repr=False)
+class Refinement:
+    """`policy` is the best one found, or the original if none was better."""
+
+    policy: Policy
+    status: Status
+    history: dict[str, np.ndarray]  # a column for each field of `loop.Round`; `pandas.DataFrame` takes it
+    harm: Harm
+    counterexamples: tuple[Counterexample, ...]  # of the original policy, worst first
+    remaining: tuple[Counterexample, ...]  # of `policy`
+    unresolved: tuple[Unresolved, ...]
+    notes: tuple[str, ...]  # what stood in the way, and what to try
+    verdict: Verdict | None  # with `prove=True`
+    reward: Reward  # the learned reward
+    num_rollouts: int  # of the loop
+    first_return: float  # the original's mean on the fixed sample, to compare with the history's
+    original: Policy
+    problem: Problem
+    config: Config
+    weights: Any  # [rounds, ...] of each round's policy
+
+    @property
+    def iterates(self) -> list[Policy]:
+        """The policy at the start of each round."""
+        rounds = range(len(self.history["round"]))
+        return [self.original.with_params(jax.tree.map(lambda x, i=i: x[i], self.weights)) for i in rounds]
+
+    def __repr__(self) -> str:
+        headline = f"{self.status} after {len(self.history['round'])} round(s) and {self.num_rollouts:,} rollouts"
+        return "\n".join(map(str, [headline, self.harm, *self.unresolved, *self.notes, *filter(None, [self.verdict])]))

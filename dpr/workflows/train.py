@@ -1,0 +1,61 @@
+"""`train`: a policy from the task reward alone, by the policy step that a repair uses."""
+
+import functools
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+
+from dpr.errors import InputError
+from dpr.policy.policy import Policy
+from dpr.problem import Box, Problem, System
+from dpr.repair import learning
+from dpr.repair.exploration import Explored
+from dpr.repair.policy_step import to_go
+from dpr.stl import Formula, always
+from dpr.workflows import checks, host
+
+
+class Training(NamedTuple):
+    policy: Policy
+    returns: np.ndarray  # mean return of the noisy runs at each update
+
+
+def train(
+    key: Any,
+    system: System,
+    box: Box,
+    policy: Any,
+    updates: int = 300,
+    *,
+    noise: float = 0.5,
+    step_size: float = 0.1,
+    progress: bool | None = None,
+) -> Training:
+    """Maximise the mean return over the box, starting from `policy`.
+
+    `noise` and `step_size` are in units of the policy's output before any final squash. The step shrinks to a
+    twentieth over the run, and the noise to a fifth. Each update takes 256 rollouts.
+    """
+    problem = Problem(system, box, always(Formula("literal", detail=1.0)))
+    key, policy = checks.as_key(key), checks.as_trainable(problem, policy)
+    checks.positive("updates", updates)
+    if system.reward is None:
+        raise InputError("train needs a system with a reward")
+    state, returns = learning.init(policy), []
+    with host.progress_bar(progress, "train", updates, "update") as bar:
+        for index in range(updates):
+            late = (index / updates) ** 2
+            state, mean = _update(key, index, system, box, policy, state, noise * 0.2**late, step_size * 0.05**late)
+            returns.append(float(mean))
+            bar.update()
+    return Training(policy.with_params(state.params), np.array(returns))
+
+
+@functools.partial(jax.jit, static_argnums=2)
+def _update(key: jax.Array, index: int, system: System, box: Box, policy: Policy, state: Any, noise: Any, size: Any) -> Any:
+    def advantage(runs: Explored) -> tuple[jax.Array, jax.Array]:
+        future = to_go(runs.trace.rewards)
+        return future - future.mean(1, keepdims=True), runs.trace.total.mean()
+
+    return learning.step(jax.random.fold_in(key, index), system, box, policy, state, advantage, 1.0, noise, size, (32, 8))

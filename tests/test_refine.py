@@ -1,0 +1,192 @@
+import dataclasses
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pandas as pd
+import pytest
+
+import dpr
+from dpr import loop
+from dpr.repair import acceptance, reference, update
+from dpr.rollout import Outcome
+from dpr.workflows import checks
+from tests import toys
+from tests.toys import QUICK
+
+GRID = np.meshgrid(np.linspace(0, 0.5, 200), np.linspace(0, 1.5, 200))
+
+
+def refine(seed=0, problem=None, **settings):
+    return dpr.refine(seed, *(problem or toys.cart()), QUICK, samples=2000, **settings)
+
+
+@pytest.fixture(scope="module")
+def result():
+    return refine()
+
+
+def test_a_repair_holds_on_an_independent_simulator(result):
+    assert result.status == "repaired" and not result.remaining and not result.unresolved
+    assert toys.cart_peak(result.policy, *GRID).max() <= 1 < toys.cart_peak(result.original, *GRID).max()
+    assert all(toys.cart_peak(result.original, e.env["x"], e.env["v"]) > 1 for e in result.counterexamples)
+    assert len(result.counterexamples) > 4
+
+
+def test_the_harm_section_matches_an_independent_simulator(result):
+    harm, rate = result.harm, (toys.cart_peak(result.original, *GRID) > 1).mean()
+    assert harm.box.fixed / 2000 == pytest.approx(rate, abs=4 * (rate / 2000) ** 0.5)
+    assert (harm.box.still_failing, harm.box.newly_broken) == (0, 0) and harm.wider.before / 500 > rate
+    assert harm.return_change.mean == pytest.approx(harm.return_after.mean - harm.return_before.mean, abs=1e-4)
+    assert 0 < harm.drift < 1 and "newly broken" in repr(result)
+
+
+def test_accepted_steps_improve_and_the_history_is_a_table(result):
+    accepted = pd.DataFrame(result.history).query("is_accepted")
+    assert len(accepted) and (accepted.shortfall_after < accepted.shortfall_before).all()
+
+
+def test_new_keys_bounds_weights_and_rates_do_not_compile_again(result, caplog):
+    problem, policy = toys.cart(limit=1.05, speed=1.6)
+    toys.TRACES.clear()
+    with jax.log_compiles():
+        again = dpr.refine(1, problem, policy.with_params(jax.tree.map(lambda w: 0.9 * w, policy.params)), QUICK, samples=2000, entropy=0)
+    assert again.status == "repaired" and not [line for line in caplog.messages if "Compiling" in line]
+    assert len(toys.TRACES) <= 2  # the check of the action's size
+
+
+@pytest.mark.parametrize("units", [{name: scale} for name in ("signal_unit", "action_unit", "reward_unit") for scale in (1e3, 1e-3)] + [{"bonus": 10.0}], ids=str)
+def test_units_change_no_outcome(result, units):
+    scaled = refine(problem=toys.cart(**units))
+    assert (scaled.status, scaled.num_rollouts) == (result.status, result.num_rollouts)
+    gain = scaled.policy.params["gain"] / units.get("action_unit", 1)
+    np.testing.assert_allclose(gain, result.policy.params["gain"], rtol=0.02)
+
+
+def test_a_safe_policy_comes_back_untouched():
+    result = refine(problem=toys.cart(limit=2.0))
+    assert result.status == "already safe" and result.policy is result.original and result.harm.drift == 0
+
+
+def test_a_start_that_is_already_a_violation_is_told_apart():
+    result = refine(problem=toys.cart(limit=0.4))
+    assert result.status == "violated at time 0" and result.policy is result.original
+
+
+def test_a_diverging_simulator_is_told_apart():
+    result = refine(problem=toys.cart(action_unit=0.0))
+    assert result.status == "simulator diverged" and result.harm.box.after == 2000
+    assert np.isfinite(result.policy.params["gain"]).all()
+
+
+@pytest.mark.parametrize("settings", [{}, {"step_size": 50.0}, {"step_size": 0.0}], ids=str)
+def test_an_impossible_rule_says_what_still_fails_and_does_no_harm(settings):
+    result = refine(problem=toys.cart(limit=0.55), **settings)  # the first step cannot be steered
+    assert result.status in (("not repaired",) if settings.get("step_size") == 0 else ("improved", "not repaired"))
+    assert result.harm.box.after <= result.harm.box.before and np.isfinite(result.policy.params["gain"]).all()
+    (part,) = result.unresolved
+    assert part.clause == "always (x <= limit)" and part.region["v"][1] > 1.4
+    assert all(dpr.robustness(result.problem, result.policy, e.env) < 0 for e in result.remaining) and result.remaining
+
+
+def test_the_repair_is_proved(result):
+    verdict = refine(prove=True).verdict
+    assert verdict.status == "proved" and verdict.lower_bound > 0
+
+
+def test_a_failure_that_the_search_missed_reopens_the_repair():
+    problem, policy = toys.cart()
+    spike = dataclasses.replace(
+        toys.CART,
+        init=lambda env, key: toys.CART.init(env, key) | {"v": env["v"] + 1.2 * (abs(env["x"] - 0.4137) + abs(env["v"] - 0.3) < 1e-4)},
+    )
+    problem = problem.replace(system=spike, box=toys.cart(speed=0.5)[0].box)
+    result = dpr.refine(0, problem, policy, QUICK, prove=True, samples=2000, return_tolerance=1.0, timeout=30)
+    assert result.history["robustness"][0] > 0 and result.status == "repaired" and result.verdict.status == "proved"
+    assert toys.cart_peak(result.policy, 0.4137, 1.5) < 1
+
+
+def test_the_pure_loop_runs_under_jit_and_vmap_and_stops_changing():
+    problem, policy = toys.cart()
+    run = jax.jit(jax.vmap(lambda key: loop.run(key, problem, policy, QUICK)))
+    assert "callback" not in str(run.trace(keys := jax.random.split(jax.random.key(0), 2)).jaxpr)
+    states, history = run(keys)
+    assert [loop.Status.of(code) for code in states.status] == ["repaired"] * 2
+    assert not history.is_run[:, -2:].any() and (history.params["gain"][:, -2] == states.best.params["gain"]).all()
+    assert (states.best.params["gain"][0] != states.best.params["gain"][1]).any()
+
+
+def test_each_row_of_a_sweep_is_the_run_made_alone():
+    table = dpr.sweep(*toys.cart(), [3, 4], QUICK, entropy=[0.0, 0.1], limit=[1.0, 2.0], anchor=0.01, samples=1000)
+    frame = pd.DataFrame(table)
+    assert len(frame) == 8 and set(frame.query("limit == 2").status) == {"already safe"}
+    for index, row in frame.query("limit == 1").iterrows():
+        alone = refine(int(row.seed), entropy=row.entropy, anchor=0.01)
+        assert (row.status, row.num_rollouts, row.failure_rate_after) == (alone.status, alone.num_rollouts, 0)
+        np.testing.assert_allclose(table.policies[index].params["gain"], alone.policy.params["gain"], rtol=1e-3)
+
+
+@pytest.mark.parametrize("settings", [{"learned_reward": False, "search": "cross_entropy"}, {"gradient": "simulator"}], ids=str)
+def test_parts_can_be_swapped(settings):
+    assert toys.cart_peak(refine(**settings).policy, *GRID).max() <= 1
+
+
+def test_demonstrations_shape_the_learned_reward():
+    problem, policy = toys.cart()
+    expert = policy.with_params({"gain": jnp.array([[-1.0, -3.0]]), "bias": jnp.zeros(1)})
+    envs = problem.box.sample(jax.random.key(0), 16)
+    shown = jax.vmap(lambda env: dpr.simulate(problem, expert, env).decisions)(envs)
+    result = refine(demonstrations=dpr.Demonstrations(envs, shown.obs, shown.action))
+    rewards = [jax.vmap(lambda o, p=p: result.reward(o, p(o), 0.1))(shown.obs[:, 2]).mean() for p in (expert, policy)]
+    assert result.status == "repaired" and rewards[0] > rewards[1]
+    with pytest.raises(dpr.InputError, match=r"shape \(16, 20, 1\)"):
+        refine(demonstrations=dpr.Demonstrations(envs, shown.obs, shown.action[:, 1:]))
+
+
+def test_acceptance_counts_ties_the_return_floor_and_the_step_cap():
+    problem, policy = toys.cart()
+    config, tiny = checks.as_config(problem, policy, QUICK, {}), np.finfo(np.float32).tiny
+    known = jax.jit(reference.measure)(jax.random.key(0), problem, policy, config)
+
+    def is_accepted(old, new, loss=0.0):
+        scores, total = jnp.ones_like(known.outcome.scores), known.outcome.total - loss * known.scales.total
+        return acceptance.decide(Outcome(scores.at[0].set(new), total), scores.at[0].set(old), known.cases, known, config).is_accepted
+
+    assert is_accepted(-tiny, tiny) and not is_accepted(tiny, -tiny) and not is_accepted(-1, -jnp.inf)
+    assert not is_accepted(-1, 1, loss=2 * config.return_tolerance)
+    assert jnp.linalg.norm(acceptance.cap(jnp.array([30.0, 4.0]), jnp.array([3.0, 4.0]), config) - jnp.array([3, 4])) == pytest.approx(2.5)
+
+
+def test_gradients_through_a_repair_match_finite_differences():
+    with jax.enable_x64(True):
+        problem, policy = toys.cart()
+        key, config = jax.random.key(0), loop.sized(problem, policy, QUICK)
+        state = jax.jit(loop.init)(key, problem, policy, config)
+
+        def score(knobs):
+            entropy, step_size, limit, speed, gain = knobs
+            start = state.repair._replace(params=jax.tree.map(lambda w: gain * w, policy.params))
+            changed = config.replace(entropy=entropy, step_size=step_size, updates=3)
+            repaired = update.improve(key, problem, policy, start, state.cases, state.urgency, state.reference, changed)
+            rule = problem.replace(spec=problem.spec.bind(limit=limit))
+            return dpr.robustness(rule, policy.with_params(repaired.params), {"x": 0.5, "v": speed}, temperature=0.05)
+
+        knobs, both = jnp.array([0.1, 0.02, 1.0, 1.5, 1.0]), jax.jit(jax.value_and_grad(score))
+        differences = [(both(knobs + step)[0] - both(knobs - step)[0]) / 2e-7 for step in 1e-7 * np.eye(5)]
+        np.testing.assert_allclose(both(knobs)[1], differences, rtol=1e-3, atol=1e-7)
+        assert np.abs(differences).min() > 1e-6
+
+
+@pytest.mark.parametrize(
+    ("settings", "message"),
+    [({"entropi": 1}, "did you mean 'entropy'"), ({"noise": 0}, "noise must"), ({"rounds": 0}, "rounds must"), ({"search": "bays"}, "'bayes'")],
+)
+def test_bad_settings_are_named(settings, message):
+    with pytest.raises(dpr.InputError, match=message):
+        refine(**settings)
+
+
+def test_train_finds_the_best_gain():
+    system = dpr.System(lambda env, key: env["x"], lambda x, u, env: x + u, lambda x: {}, 1.0, 1, reward=lambda x, u, y: -(y**2) - u**2)
+    policy, returns = dpr.train(0, system, dpr.Box(x=(-1, 1)), dpr.Policy(jnp.multiply, 0.0), 100)
+    assert policy.params == pytest.approx(-0.5, abs=0.03) and returns[-1] > returns[0]

@@ -1,0 +1,136 @@
+import json
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from jax.test_util import check_grads
+
+from dpr import InputError, stl
+from dpr.verification.intervals import robustness_bounds
+from tests import formulas
+
+pytestmark = pytest.mark.filterwarnings("ignore:the trace is too short")
+traces = st.lists(st.tuples(st.integers(-3, 3), st.integers(-3, 3)), min_size=1, max_size=9).map(
+    lambda rows: dict(zip("xy", np.array(rows, np.float32).T, strict=True))
+)
+
+
+def test_conformance_cases(data):
+    cases = json.loads(data("stl", "cases.json").read_text())
+    assert len(cases) == 400
+    for case in cases:
+        values = stl.evaluate(stl.parse(case["formula"]), case["signals"], dt=case["dt"])
+        np.testing.assert_allclose(values, np.array(case["robustness"], float), 1e-5, 1e-4, err_msg=case["formula"])
+
+
+@pytest.mark.parametrize(
+    ("text", "signals", "expected"),
+    [
+        ("x - y + z > 0", {"x": [1], "y": [2], "z": [3]}, [2]),
+        ("(x<0.5) U[0,1] (x>=0.5)", {"x": [0, 1]}, [0.5]),
+        ("F((x>0) and next(abs(x)<=0.001))", {"x": [9, 0, 9]}, [9]),
+        ("F((x>0) and s_next(abs(x)<=0.001))", {"x": [9, 0, 9]}, [0.001]),
+        ("F[0,3](x)", {"x": [1, 2]}, [2]),
+        ("p = x>=3\nr = F[0,1](y>=3)\nG(p -> r)", {"x": [5, 0, 0], "y": [0, 4, 0]}, [1]),
+        ("x > (50+0)", {"x": [25, 75]}, [-25, 25]),
+        ("(x>0) W (y>0)", {"x": [1, 2], "y": [-1, -1]}, [1]),
+        ("0<x<3", {"x": [-3]}, [-3]),
+        ("G[1,2] (x - (prev x) < 3)", {"x": [0, 1, 3]}, [1]),
+        ("G[5,10] (x > 0)", {"x": [-1] * 4}, [np.inf]),
+        ("G(x>0)", {"x": [1, np.nan, -2]}, [np.nan, np.nan, -2]),
+        ("max(x[0], x[1], 2) > min(sin(0), cos(0))", {"x": [[1, 5]]}, [5]),
+        ("G not crashed", {"crashed": [False, True, False]}, [-1, -1, 1]),
+        ("rise(x > 0)", {"x": [1, -2, 3]}, [1, -2, 2]),
+    ],
+)
+def test_known_values(text, signals, expected):
+    before = json.dumps(signals)
+    np.testing.assert_allclose(stl.evaluate(text, signals)[: len(expected)], expected, rtol=1e-6)
+    assert json.dumps(signals) == before
+
+
+@settings(max_examples=80)
+@given(formulas.trees, traces)
+def test_exact_and_boolean_values_match_the_definitions(tree, signals):
+    samples, text = range(len(signals["x"])), formulas.text(tree)
+    values, verdicts = jax.jit(lambda s: (stl.evaluate(text, s), stl.satisfied(text, s)))(signals)
+    assert values.tolist() == [formulas.brute_force(tree, signals, t) for t in samples]
+    assert verdicts.tolist() == [formulas.brute_force(tree, signals, t, boolean=True) > 0 for t in samples]
+
+
+@settings(max_examples=25)
+@given(formulas.trees, traces)
+def test_smooth_values_keep_their_bounds_and_have_finite_gradients(tree, signals):
+    formula, length = stl.parse(formulas.text(tree)), len(signals["x"])
+    exact = np.array([formulas.brute_force(tree, signals, t) for t in range(length)])
+    error = stl.smoothing_error(formula, length)
+
+    @jax.jit
+    def smooth(temperature):
+        lower, pull = jax.vjp(lambda s: stl.evaluate(formula, s, temperature=temperature), signals)
+        return lower, stl.evaluate(formula, signals, temperature=temperature, mode="logsumexp"), pull(jnp.ones(length))
+
+    for temperature in (1.0, 0.01):
+        lower, plain, gradient = smooth(temperature)
+        assert (lower <= exact + 1e-5).all() and np.isfinite(jax.tree.leaves(gradient)).all()
+        np.testing.assert_allclose([lower, plain], [exact, exact], atol=temperature * error + 1e-5)
+
+
+@settings(max_examples=25)
+@given(formulas.trees, traces)
+def test_interval_values_hold_every_trace_between_the_bounds(tree, low):
+    rng = np.random.default_rng(0)
+    high = {name: x + rng.integers(0, 3, len(x)).astype(np.float32) for name, x in low.items()}
+    lower, upper = robustness_bounds(formulas.text(tree), low, high)
+    for _ in range(10):
+        signals = {name: x + rng.integers(0, 3, len(x)) / 2 * (high[name] - x) for name, x in low.items()}
+        values = [formulas.brute_force(tree, signals, t) for t in range(len(lower))]
+        assert (lower <= values).all() and (values <= upper).all()
+
+
+def test_interval_values_are_tight():
+    lower, upper = robustness_bounds("G(x>0)", {"x": [1.0, -1.0]}, {"x": [2.0, 3.0]})
+    np.testing.assert_allclose([lower[0], upper[0]], [-1, 2])
+
+
+@pytest.mark.parametrize("text", ["G[0,999] x > 0", "F[0,999] x > 0", "x > 0 U x > 1"])
+def test_nan_survives_a_large_batch(text):
+    xs = jnp.ones((256, 1000)).at[:, 500].set(jnp.nan)
+    assert np.isnan(jax.jit(jax.vmap(lambda x: stl.evaluate(text, {"x": x})[0]))(xs)).all()
+
+
+def test_thresholds_and_functions_can_be_traced():
+    signals = {"x": jnp.array([0.3, 1.2, -0.4])}
+
+    def value(limit):
+        formula = stl.parse("const float c = 0\nG (x < c)").bind(c=limit) & stl.predicate(lambda s: limit - s["x"] ** 2)
+        return stl.evaluate(formula, signals, temperature=0.5)[0]
+
+    check_grads(value, (1.5,), 1, eps=1e-2)
+    sweep = jax.vmap(lambda c: stl.evaluate(stl.parse("G (x < c)", c=c), signals)[0])(jnp.array([1.0, 2.0]))
+    np.testing.assert_allclose(sweep, [-0.2, 0.8], atol=1e-6)
+
+
+def test_bad_traces_are_refused_or_warned_about():
+    with pytest.warns(UserWarning, match="too short"):
+        stl.evaluate("G[5,10] x", {"x": [1.0] * 4})
+    assert stl.evaluate("F[0.3,0.3] x", {"x": [0, 1, 2, 3]}, dt=0.10000000000000002)[0] == 3
+    for text, signals, message in [
+        ("G[0,0.5] x", {"x": [1, 2]}, "multiple of dt"),
+        ("x > y", {"x": [1, 2], "y": [1]}, "same, positive number"),
+        ("x[2] > 0", {"x": [[1, 2]]}, "out of range"),
+        ("x > 0", {"x": [[1, 2]]}, r"x\[0\]"),
+    ]:
+        with pytest.raises(InputError, match=message):
+            stl.evaluate(text, signals)
+
+
+def test_a_violation_is_explained():
+    signals = {"x": [0, 0, 3, 5, 0, 4], "y": [1, 1, 0, 1, 1, 1]}
+    worst, miss, tie = stl.explain("(G (x < 2 and y > 0 and y < 9)) and F[0,1] x > 4", signals, dt=0.5)
+    assert worst == stl.Violation("always (x < 2)", -3, 1.5, (1.0, 1.5))
+    assert (miss.robustness, miss.time) == (-1, 1.0)
+    assert "on a tie at t = 1 s" in str(tie)
