@@ -1,5 +1,6 @@
 """Train the shipped policies on their nominal conditions: python -m benchmarks.train_policies [TASK ...]"""
 
+import dataclasses
 import sys
 
 import jax
@@ -9,18 +10,32 @@ import dpr
 from dpr.policy.networks import MLP
 from dpr.tasks.catalogue import POLICIES, RECIPES
 
-SETTINGS = {  # observation size, network, and keywords of dpr.train
-    "cruise": (4, MLP((16, 16, 1), limit=6.0), {"updates": 400, "noise": 0.1, "step_size": 0.02}),
-    "pendulum": (3, MLP((32, 32, 1), limit=2.0), {"updates": 1000}),
-    "cartpole": (4, MLP((32, 32, 2)), {"updates": 100, "noise": 1.0}),
-    "mountain_car": (2, MLP((32, 32, 1), limit=1.0), {"updates": 400, "noise": 1.5}),
-    "inverted_pendulum": (4, MLP((32, 32, 1), limit=1.0), {"updates": 60, "noise": 0.1, "step_size": 0.03}),
+# Each task's network, the scale of its observation, and its stages: how long actions are held, and dpr.train's keywords.
+# Held actions let random exploration find the mountain's top.
+SETTINGS = {
+    "cruise": (MLP((16, 16, 1), limit=6.0), [1] * 4, [(1, {"updates": 1500, "noise": 0.05, "step_size": 0.01, "discount": 0.97})]),
+    "pendulum": (MLP((32, 32, 1), limit=2.0), [1, 1, 4], [(1, {"updates": 1000, "noise": 1.0, "discount": 0.97})]),
+    "cartpole": (MLP((32, 32, 2)), [1] * 4, [(1, {"updates": 100, "noise": 1.0})]),
+    "mountain_car": (
+        MLP((32, 32, 1), limit=1.0),
+        [1, 0.05],
+        [(10, {"updates": 100, "noise": 1.0, "discount": 0.9}), (1, {"updates": 300, "noise": 0.2, "step_size": 0.02})],
+    ),
+    "inverted_pendulum": (MLP((32, 32, 1), limit=1.0), [1, 0.2, 1, 1], [(1, {"updates": 50, "noise": 0.1, "step_size": 0.03})]),
 }
+
+
+def train(name):
+    (network, scale, stages), recipe = SETTINGS[name], RECIPES[name]
+    params = network.init(jax.random.key(0), np.zeros(len(scale)))
+    policy = dpr.Policy(lambda params, obs: network.apply(params, obs / np.float32(scale)), params, name == "cartpole")
+    for hold, options in stages:
+        system = dataclasses.replace(recipe.system(), hold=hold)
+        policy, returns = dpr.train(0, system, dpr.Box(**recipe.nominal), policy, **options)
+        print(name, "mean return by tenth of the run:", returns.reshape(10, -1).mean(1).round(2), flush=True)
+    dpr.save_policy(policy, POLICIES / f"{name}.onnx")
+
 
 if __name__ == "__main__":
     for name in sys.argv[1:] or SETTINGS:
-        (size, network, options), recipe = SETTINGS[name], RECIPES[name]
-        start = dpr.Policy.from_flax(network, network.init(jax.random.key(0), np.zeros(size)), name == "cartpole")
-        policy, returns = dpr.train(0, recipe.system(), dpr.Box(**recipe.nominal), start, **options)
-        dpr.save_policy(policy, POLICIES / f"{name}.onnx")
-        print(name, "mean return by tenth of the run:", returns.reshape(10, -1).mean(1).round(2), flush=True)
+        train(name)

@@ -44,7 +44,7 @@ def _shared(command: Callable[..., int]) -> Callable[..., int]:
     return command
 
 
-_timeout = click.option("--timeout", type=click.FloatRange(0, min_open=True), default=120.0, metavar="SECONDS",
+_timeout = click.option("--timeout", type=click.FloatRange(0, min_open=True), default=60.0, metavar="SECONDS",
                         help="For each attempt at a proof.")  # fmt: skip
 
 

@@ -22,19 +22,16 @@ class Config:
     parts are static. A size left as None follows from the estimated cost of a rollout.
     """
 
-    step_size: Any = 0.02  # RMS change of the policy's raw output in one update, over its usual spread
+    step_size: Any = 0.03  # RMS change of the policy's raw output in one update, over its usual spread
     noise: Any = 0.3  # typical exploration noise, in the same unit
     entropy: Any = 0.01  # λ of Eq. 3
     anchor: Any = 0.02  # share of the drift on already-safe runs that each update takes back
     margin: Any = 0.2  # robustness to aim for, over the typical robustness of a safe run
     temperature: Any = 0.05  # of the smooth robustness that ranks runs, in the same unit
-    reward_share: Any = 1.0  # how much of the credit for safety comes from the learned reward
-    return_tolerance: Any = 0.1  # the most that mean return may fall, over the spread of returns
+    reward_share: Any = 1.0  # how far the learned reward decides which actions get the credit
+    task: Any = 1.0  # multiplies the weight of the task's reward
+    return_tolerance: Any = 0.32  # the most that mean return may fall, over the spread of returns
     max_step: Any = 0.5  # the most that the weights may move in a round, over their norm
-    x1: Any = 0.3
-    x4: Any = 0.
-    x2: Any = 1.
-    x3: Any = 0.01
     budget: Any = None  # rollouts after which no new round starts
 
     learned_reward: bool = _static(True)
@@ -63,7 +60,7 @@ class Config:
         sizes = {
             "groups": cost.affordable(0.5, 64, 256) // 8,
             "sample": cost.affordable(2, 256, 512),
-            "screen": cost.affordable(30, 4096, 2**19),
+            "screen": cost.affordable(30, 4096, 2**18),
             "chunk": min(cost.affordable(1, 128, 4 * cost.chunk), 4096),
             "budget": max(int(min(130 / cost.seconds, 2e7)), 60_000),
         }

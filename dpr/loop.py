@@ -28,6 +28,7 @@ from dpr.repair.reference import Cases, Reference, measure, targets
 from dpr.rollout import Outcome, ceiling, outcome
 
 CAUGHT = 32  # cases that each search adds to those retained
+_TRIES = 3  # lengths of one step
 _PATIENCE = 3  # rounds for which a rejected candidate is worked on before it is dropped
 
 
@@ -74,6 +75,7 @@ class LoopState(NamedTuple):
     urgency: jax.Array  # [K] the candidate's shortfall on each case
     rejections: jax.Array  # in a row
     pace: jax.Array  # multiplies the step size
+    allowance: jax.Array  # the share of the tolerance in return that may be used
     best: Best
 
 
@@ -121,6 +123,7 @@ def init(key: jax.Array, problem: Problem, policy: Policy, config: Config | None
         urgency=acceptance.shortfalls(scores, cases, reference),
         rejections=zero,
         pace=jnp.ones(()),
+        allowance=jnp.full((), acceptance.FIRST_ALLOWANCE, float),
         best=Best(policy.params, zero + len(scores), jnp.ones(()), zero, jnp.array(True)),
     )
 
@@ -212,7 +215,7 @@ def _outcomes(problem: Problem, policy: Policy, config: Any, points: jax.Array, 
 
 def _lowest(scores: jax.Array, config: Any) -> jax.Array:
     """The lowest score among the known cases that are inside the box."""
-    return jnp.minimum(scores[: config.sample].min(), scores[2 * config.sample :].min())
+    return acceptance.in_box(scores, config).min()
 
 
 def _search(key: jax.Array, problem: Problem, policy: Policy, config: Any, state: LoopState) -> tuple[LoopState, Any]:
@@ -254,26 +257,39 @@ def _repair(
     reference, cases = state.reference, state.cases
     paced = config.replace(step_size=config.step_size * state.pace, anchor=config.anchor * jnp.minimum(state.pace, 1))
     repair = update.improve(key, problem, policy, state.repair, cases, state.urgency, reference, paced, demonstrations)
-    candidate = acceptance.cap(repair.params, state.params, config)
-    result = _outcomes(problem, policy.with_params(candidate), config, cases.points, jax.random.wrap_key_data(cases.keys))
-    decision = acceptance.decide(result, state.scores, cases, reference, config)
+    capped = acceptance.cap(repair.params, state.params, config)
+
+    def judge(carry: tuple[Any, ...]) -> tuple[Any, ...]:
+        """The whole step, and then halves of it for as long as they are enough."""
+        tries, _, kept = carry
+        params = optax.incremental_update(capped, state.params, 0.5**tries)
+        result = _outcomes(problem, policy.with_params(params), config, cases.points, jax.random.wrap_key_data(cases.keys))
+        decision = acceptance.decide(result, state.scores, cases, reference, config, state.allowance)
+        is_enough = decision.is_accepted & decision.is_ample
+        return tries + 1, is_enough, optax.tree.where((tries == 0) | is_enough, (params, result, decision), kept)
+
+    blank = Outcome(state.scores, state.urgency)
+    first = (jnp.zeros((), int), jnp.array(True), (capped, blank, acceptance.decide(blank, state.scores, cases, reference, config)))
+    tries, _, (candidate, result, decision) = jax.lax.while_loop(lambda c: c[1] & (c[0] < _TRIES), judge, first)
 
     is_accepted = decision.is_accepted
     params, scores = optax.tree.where(is_accepted, (candidate, result.scores), (state.params, state.scores))
     rejections = jnp.where(is_accepted, 0, state.rejections + 1)
     is_dropped = rejections >= _PATIENCE
     candidate, working = optax.tree.where(is_dropped, (params, scores), (candidate, result.scores))
-    is_costly = decision.return_change < -0.1 * config.return_tolerance
+    is_costly = decision.return_change < -acceptance.FIRST_ALLOWANCE / 2 * config.return_tolerance
+    is_safer = decision.after < decision.before
     task_weight = jnp.clip(repair.task_weight * jnp.where(is_costly, 2, 0.7), 0.05, 4)
     state = state._replace(
-        num_rollouts=state.num_rollouts + config.updates * config.groups * config.group_size + len(scores),
+        num_rollouts=state.num_rollouts + config.updates * config.groups * config.group_size + tries * len(scores),
         params=params,
         scores=scores,
         is_searched=~is_accepted,
         repair=repair._replace(params=candidate, task_weight=task_weight),
         urgency=acceptance.shortfalls(working, cases, reference),
         rejections=jnp.where(is_dropped, 0, rejections),
-        pace=jnp.clip(state.pace * jnp.where(is_accepted, 1.25, 0.7), 0.2, 4),
+        pace=jnp.clip(state.pace * jnp.where(is_accepted, 1.25, jnp.where(is_safer, 1, 0.7)), 0.1, 4),
+        allowance=jnp.minimum(state.allowance * (1 + (is_safer & ~is_accepted)), 1),
     )
     mean_return = result.total[: config.sample].mean()
     return state, (mean_return, is_accepted, decision.before, decision.after, _lowest(result.scores, config))

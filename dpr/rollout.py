@@ -114,10 +114,24 @@ def rollout(system: System, policy: Policy | None, env: Env, key: jax.Array, noi
         is_finite &= is_fine.all() & (_is_finite(decision) | run.is_done)
         return (following, is_finite), (signals, decision, ~run.is_done, reward.sum())
 
+    def idle(carry: tuple[Run, jax.Array], _: Any) -> tuple[tuple[Run, jax.Array], Any]:
+        """What `period` gives after `done`, but for the decision, which is not live."""
+        run = carry[0]._replace(reward=jnp.zeros(()))
+        decision = jax.tree.map(jnp.zeros_like, jax.eval_shape(lambda state: decide(system, policy, state), run.state))
+        signals = sample(system, run, run)
+        if system.hold > 1:
+            signals = jax.tree.map(lambda x: jnp.broadcast_to(x, (system.hold, *x.shape)), signals)
+        return (run, carry[1]), (signals, decision, ~run.is_done, run.reward)
+
+    def unless_all_done(carry: tuple[Run, jax.Array], inputs: Any) -> tuple[tuple[Run, jax.Array], Any]:
+        return jax.lax.cond(_throughout_batch(carry[0].is_done), idle, period, carry, inputs)
+
+    # On an accelerator a branch would make the device wait for the host at every step.
+    body = unless_all_done if system.done and jax.default_backend() == "cpu" else period
     with jax.default_matmul_precision("highest"):  # GPUs would otherwise round matrix products to TF32
         first = start(system, policy, env, key)
         is_due = jnp.arange(system.num_decisions * system.hold).reshape(-1, system.hold) < system.horizon
-        (last, is_finite), (signals, *rest) = jax.lax.scan(period, (first, _is_finite(first)), (noise, is_due))
+        (last, is_finite), (signals, *rest) = jax.lax.scan(body, (first, _is_finite(first)), (noise, is_due))
         final = sample(system, last, last)
     signals = jax.tree.map(
         lambda xs, x: jnp.concatenate([xs.reshape(-1, *x.shape)[: system.horizon], x[None]]), signals, final
@@ -195,6 +209,17 @@ def ceiling(problem: Problem, point: jax.Array, key: jax.Array) -> jax.Array:
 
     traversal = Traversal(leaf, Exact(), system.horizon + 1, system.dt, is_closed=True)
     return jnp.concatenate([traversal(clause, 0, 1) for clause in problem.clauses])
+
+
+@jax.custom_batching.custom_vmap
+def _throughout_batch(flag: jax.Array) -> jax.Array:
+    """Under `vmap`, whether the flag holds for every run: one value, on which the whole batch can branch."""
+    return flag
+
+
+@_throughout_batch.def_vmap
+def _(size: int, is_batched: Any, flags: jax.Array) -> tuple[jax.Array, bool]:
+    return _throughout_batch(flags.all()), False
 
 
 def _is_finite(tree: Any) -> jax.Array:

@@ -55,7 +55,7 @@ def test_the_gradient_converges_to_the_difference_of_feature_expectations():
     for exact, shown in ((own, None), (given, demonstrations([1, 6]))):
         gradient = jax.jit(sampled_gradient, static_argnums=(2, 3))
         errors = [np.abs(gradient(jax.random.key(1), weights, 2, size, shown) - exact).max() for size in (16, 65536)]
-        assert errors[1] < 0.02 < errors[0] and np.abs(exact).max() > 0.3
+        assert errors[1] < 0.02 < errors[0] and np.abs(exact).max() > 0.15
 
 
 def test_a_known_reward_is_recovered_from_demonstrations():

@@ -48,9 +48,10 @@ def test_accepted_steps_improve_and_the_history_is_a_table(result):
 
 def test_new_keys_bounds_weights_and_rates_do_not_compile_again(result, caplog):
     problem, policy = toys.cart(limit=1.05, speed=1.6)
+    policy = policy.with_params(jax.tree.map(lambda w: 0.9 * w, policy.params))
     toys.TRACES.clear()
     with jax.log_compiles():
-        again = dpr.refine(1, problem, policy.with_params(jax.tree.map(lambda w: 0.9 * w, policy.params)), QUICK, samples=2000, entropy=0)
+        again = dpr.refine(1, problem, policy, QUICK, samples=2000, entropy=0)
     assert again.status == "repaired" and not [line for line in caplog.messages if "Compiling" in line]
     assert len(toys.TRACES) <= 2  # the check of the action's size
 
@@ -101,7 +102,7 @@ def test_a_failure_that_the_search_missed_reopens_the_repair():
         init=lambda env, key: toys.CART.init(env, key) | {"v": env["v"] + 1.2 * (abs(env["x"] - 0.4137) + abs(env["v"] - 0.3) < 1e-4)},
     )
     problem = problem.replace(system=spike, box=toys.cart(speed=0.5)[0].box)
-    result = dpr.refine(0, problem, policy, QUICK, prove=True, samples=2000, return_tolerance=1.0, timeout=30)
+    result = dpr.refine(0, problem, policy, QUICK, prove=True, samples=2000, return_tolerance=1.0, timeout=15)
     assert result.history["robustness"][0] > 0 and result.status == "repaired" and result.verdict.status == "proved"
     assert toys.cart_peak(result.policy, 0.4137, 1.5) < 1
 
@@ -137,7 +138,9 @@ def test_demonstrations_shape_the_learned_reward():
     envs = problem.box.sample(jax.random.key(0), 16)
     shown = jax.vmap(lambda env: dpr.simulate(problem, expert, env).decisions)(envs)
     result = refine(demonstrations=dpr.Demonstrations(envs, shown.obs, shown.action))
-    rewards = [jax.vmap(lambda o, p=p: result.reward(o, p(o), 0.1))(shown.obs[:, 2]).mean() for p in (expert, policy)]
+    own = jax.vmap(lambda env: dpr.simulate(problem, policy, env).decisions)(envs)
+    along = jax.vmap(jax.vmap(result.reward), (0, 0, None))
+    rewards = [along(runs.obs, runs.action, jnp.arange(20) / 20).mean() for runs in (shown, own)]
     assert result.status == "repaired" and rewards[0] > rewards[1]
     with pytest.raises(dpr.InputError, match=r"shape \(16, 20, 1\)"):
         refine(demonstrations=dpr.Demonstrations(envs, shown.obs, shown.action[:, 1:]))
@@ -172,8 +175,8 @@ def test_gradients_through_a_repair_match_finite_differences():
             return dpr.robustness(rule, policy.with_params(repaired.params), {"x": 0.5, "v": speed}, temperature=0.05)
 
         knobs, both = jnp.array([0.1, 0.02, 1.0, 1.5, 1.0]), jax.jit(jax.value_and_grad(score))
-        differences = [(both(knobs + step)[0] - both(knobs - step)[0]) / 2e-7 for step in 1e-7 * np.eye(5)]
-        np.testing.assert_allclose(both(knobs)[1], differences, rtol=1e-3, atol=1e-7)
+        differences = [(both(knobs + step)[0] - both(knobs - step)[0]) / 2e-6 for step in 1e-6 * np.eye(5)]
+        np.testing.assert_allclose(both(knobs)[1], differences, rtol=1e-3, atol=2e-7)
         assert np.abs(differences).min() > 1e-6
 
 

@@ -1,5 +1,6 @@
 """Checkpoints of Brax's PPO trainer. Brax is imported only when one is read or written."""
 
+import contextlib
 import dataclasses
 import functools
 import json
@@ -53,7 +54,8 @@ def load(path: Path) -> Policy:
     steps = [path] if (path / _CONFIG).exists() else sorted(file.parent for file in path.glob(f"*/{_CONFIG}"))
     if not steps:
         raise InputError(f"'{path}' is not a Brax PPO checkpoint: it has no {_CONFIG}")
-    from brax.training.agents.ppo import checkpoint
+    with contextlib.redirect_stdout(None):  # MJX prints that its optional Warp back end is missing
+        from brax.training.agents.ppo import checkpoint
 
     try:
         normaliser, params, *rest = checkpoint.load(steps[-1].resolve())

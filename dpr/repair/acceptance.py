@@ -17,6 +17,10 @@ class Decision(NamedTuple):
     before: jax.Array  # mean shortfall of the incumbent on the known cases
     after: jax.Array  # and of the candidate, on the same cases
     return_change: jax.Array  # against the original policy, over the spread of returns
+    is_ample: jax.Array  # whether every known case in the box has at least half of its margin
+
+
+FIRST_ALLOWANCE = 1 / 16  # of the tolerance in return; it doubles each time it alone stops a step
 
 
 def shortfalls(scores: jax.Array, cases: Cases, reference: Reference) -> jax.Array:
@@ -30,10 +34,16 @@ def cap(params: Any, incumbent: Any, config: Config) -> Any:
     return optax.tree.add(incumbent, optax.projections.projection_l2_ball(step, limit))
 
 
-def decide(candidate: Outcome, incumbent: jax.Array, cases: Cases, reference: Reference, config: Config) -> Decision:
+def decide(candidate: Outcome, incumbent: jax.Array, cases: Cases, reference: Reference, config: Config, allowance: Any = 1.0) -> Decision:
     """`incumbent` has the current policy's scores on the same cases, which start with the reference's."""
     before, after = (shortfalls(scores, cases, reference).mean() for scores in (incumbent, candidate.scores))
     inside = slice(config.sample)
     change = candidate.total[inside] - reference.outcome.total[inside]
     change = jnp.nan_to_num(change.mean(where=jnp.isfinite(change))) / reference.scales.total
-    return Decision((after < before) & (change >= -config.return_tolerance), before, after, change)
+    is_accepted = (after < before) & (change >= -allowance * config.return_tolerance)
+    return Decision(is_accepted, before, after, change, in_box(candidate.scores >= cases.targets / 2, config).all())
+
+
+def in_box(values: jax.Array, config: Any) -> jax.Array:
+    """The rows of the known cases that are inside the box."""
+    return jnp.concatenate([values[: config.sample], values[2 * config.sample :]])

@@ -72,7 +72,8 @@ def distribution(raw: jax.Array, scale: jax.Array, categorical: bool) -> Any:
 
 def log_prob(raw: jax.Array, scale: jax.Array, noisy: jax.Array, categorical: bool) -> jax.Array:
     """log π of one decision."""
-    return distribution(raw, scale, categorical).log_prob(noisy.argmax(-1) if categorical else noisy).sum()
+    with jax.numpy_rank_promotion("allow"):  # TensorFlow Probability relies on it
+        return distribution(raw, scale, categorical).log_prob(noisy.argmax(-1) if categorical else noisy).sum()
 
 
 def explore(

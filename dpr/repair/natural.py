@@ -14,11 +14,12 @@ import optax
 from dpr.repair.scales import root
 
 _ITERATIONS = 10
-_DAMPING = 0.1
-_PROBES = 32
+_DAMPING = 1.0
+_FLOOR = 0.3  # of a layer's mean curvature: a unit that is idle on the sample may not be elsewhere
+_PROBES = 128
 
 
-def curvature(key: jax.Array, output: Callable[[Any, Any], jax.Array], params: Any, observations: Any,_FLOOR) -> Any:
+def curvature(key: jax.Array, output: Callable[[Any, Any], jax.Array], params: Any, observations: Any) -> Any:
     """An estimate of each weight's mean squared effect on `output(params, obs)`, kept away from zero."""
     count = len(jax.tree.leaves(observations)[0])
 
@@ -26,13 +27,13 @@ def curvature(key: jax.Array, output: Callable[[Any, Any], jax.Array], params: A
         value, pull = jax.vjp(lambda params: output(params, obs), params)
         return pull(jax.random.normal(key, value.shape))[0]
 
-    some = jax.tree.map(lambda x: x[:: max(count // (4 * _PROBES), 1)], observations)
+    some = jax.tree.map(lambda x: x[:: max(count // _PROBES, 1)], observations)
     effects = jax.vmap(probe)(jax.random.split(key, len(jax.tree.leaves(some)[0])), some)
     squares = jax.tree.map(lambda x: jnp.square(x).mean(0), effects)
     return jax.tree.map(lambda x: root(x + _FLOOR * x.mean()) ** 2, squares)
 
 
-def solve(change: Callable[[Any], jax.Array], diagonal: Any, gradient: Any,_DAMPING) -> Any:
+def solve(change: Callable[[Any], jax.Array], diagonal: Any, gradient: Any) -> Any:
     """(JᵀJ + damping · diagonal)⁻¹ gradient, where the linear map J = `change` takes a step to its effect.
 
     A fixed number of conjugate-gradient iterations keeps the result differentiable as it is computed.

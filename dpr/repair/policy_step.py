@@ -71,7 +71,6 @@ def step(
     size: Any,
     anchor: Anchor | None = None,
     pull: Any = 0.0,
-    X=(0.3,0.1),
 ) -> Any:
     """New weights, which move the raw outputs at `observations` by `size` units RMS along the natural gradient.
 
@@ -90,15 +89,15 @@ def step(
         return values * weights[:, None] / (STATES * values.shape[1]) ** 0.5
 
     now, change = jax.linearize(outputs, policy.params)
-    diagonal = natural.curvature(key, output, policy.params, observations,X[0])
+    diagonal = natural.curvature(key, output, policy.params, observations)
     gradient = optax.tree.scale(1 / root(optax.tree.vdot(gradient, optax.tree.div(gradient, diagonal))), gradient)
     if anchor is None:
-        direction, back = natural.solve(change, diagonal, gradient,X[1]), optax.tree.zeros_like(gradient)
+        direction, back = natural.solve(change, diagonal, gradient), optax.tree.zeros_like(gradient)
     else:
         before = (anchor.raw / unit[None]).reshape(len(anchor.raw), -1) * anchor.weight[:, None]
         drift = now.at[:STATES].set(0).at[STATES:].add(-before / (STATES * now.shape[1]) ** 0.5)
         both = jax.tree.map(lambda *xs: jnp.stack(xs), gradient, jax.linear_transpose(change, gradient)(drift)[0])
-        both = jax.vmap(lambda g: natural.solve(change, diagonal, g,X[1]))(both)
+        both = jax.vmap(lambda g: natural.solve(change, diagonal, g))(both)
         direction, back = (jax.tree.map(lambda x, i=i: x[i], both) for i in range(2))
     length = size / root(jnp.square(change(direction)).sum())
     update = optax.tree.add_scale(optax.tree.scale(length, direction), -pull, back)

@@ -79,7 +79,7 @@ def update(
     level_key, noise_key, shown_key, pick_key, state_key, anchor_key, step_key = jax.random.split(key, 7)
     policy, scales, count = policy.with_params(state.params), reference.scales, len(cases.points)
     envs = jax.vmap(problem.box.env)(cases.points)
-    shown = None
+    shown, task_weight = None, config.task * state.task_weight
     if demonstrations is not None:  # the last quarter of the groups start where a demonstration does
         rows = jax.random.choice(shown_key, len(demonstrations.actions), (max(count // 4, 1),))
         shown = jax.tree.map(lambda x: x[rows], demonstrations)
@@ -97,7 +97,7 @@ def update(
             return shortfall(judge(problem, trace).scores, goals, scales.score, smooth)
 
         bad = jax.vmap(jax.vmap(badness, (0, None)))(runs.trace, cases.targets)
-        return state.task_weight * runs.trace.rewards.sum(2).mean() / scales.total - bad.mean(), (runs, bad)
+        return task_weight * runs.trace.rewards.sum(2).mean() / scales.total - bad.mean(), (runs, bad)
 
     if config.gradient == "simulator":
         gradient, (runs, bad) = jax.grad(attempt, has_aux=True)(state.params)
@@ -111,24 +111,33 @@ def update(
         advantages = jnp.broadcast_to(merit[..., None], task.shape)
         if config.learned_reward:
             state, rewards = _fit_reward(state, runs, steps, merit, shown)
-            gamma = 1 - 1 / jnp.maximum(rewards.shape[2] / config.x3, 2)
-            rewards = rewards - rewards.mean(1, keepdims=True)
-            totals = rewards.sum(2, keepdims=True)
-            spread = root(jnp.square(totals).mean(1, keepdims=True))
-            fit = (totals / spread * merit[..., None]).mean((1, 2)).sum() / jnp.maximum(is_telling.sum(), 1)
-            rewards = rewards / spread * jnp.clip(fit, 0, 1) * is_telling[:, None, None]
-            advantages += config.reward_share * (to_go(rewards, gamma) - rewards.sum(2, keepdims=True)) + config.x4 * to_go(rewards, gamma)
+            advantages += config.reward_share * _credit(rewards, merit)
+            if shown is not None:  # where there is a demonstration, the learned reward is a goal of its own
+                advantages = advantages.at[-len(shown.actions) :].add(centred(to_go(rewards[-len(shown.actions) :])))
         # Without the levels, the quietest groups would have all the say.
-        advantages = (advantages + state.task_weight * task) * levels[:, None, None]
+        advantages = (advantages + task_weight * task) * levels[:, None, None]
         gradient, noise_gradient = policy_step.score_gradient(policy, runs, steps, advantages, config.entropy)
 
     gradient, momentum = policy_step.MOMENTUM.update(gradient, state.momentum)
     rows = jax.random.randint(anchor_key, (policy_step.STATES,), 0, len(reference.anchor.weight))
     anchor = jax.tree.map(lambda x: x[rows], reference.anchor)
     observations = policy_step.visited(state_key, runs, steps)
-    params = policy_step.step(step_key, policy, gradient, observations, scales.raw, config.step_size, anchor, config.anchor,(config.x1,config.x2))
+    params = policy_step.step(step_key, policy, gradient, observations, scales.raw, config.step_size, anchor, config.anchor)
     log_noise = jnp.clip(state.log_noise + 0.5 * jnp.tanh(noise_gradient), -2, 1.5)
     return state._replace(params=params, momentum=momentum, log_noise=log_noise)
+
+
+def _credit(rewards: jax.Array, merit: jax.Array) -> jax.Array:
+    """What to add to a run's merit so that each decision answers for what follows it, and most for what follows soon.
+
+    The learned reward's share of the merit is replaced by its discounted sum from each decision on. That share is
+    how well R predicts the merit, so a reward that explains nothing changes nothing.
+    """
+    rewards -= rewards.mean(1, keepdims=True)
+    rewards /= root(jnp.square(rewards.sum(2)).mean(1))[:, None, None]
+    totals, is_telling = rewards.sum(2), (merit != 0).any(1)
+    fit = jnp.clip((totals * merit).mean(1).sum() / jnp.maximum(is_telling.sum(), 1), 0, 1)
+    return fit * is_telling[:, None, None] * (to_go(rewards, 1 - 1 / rewards.shape[2]) - totals[..., None])
 
 
 def reward_loss(
@@ -142,15 +151,19 @@ def reward_loss(
     decisions, is_live = runs.trace.decisions, runs.trace.is_live
     rewards = reward.along(decisions.obs, decisions.action, steps, is_live.shape)
     totals = rewards.sum(2)
-    totals = totals / jnp.exp(jnp.log(runs.scale).reshape(len(totals), -1).mean(1, keepdims=True) - jnp.log(runs.scale).mean())
-    losses = irl.loss(totals, jax.nn.softmax(merit, axis=1), totals) * (merit != 0).any(1)
+    loudness = jnp.log(runs.scale).reshape(len(totals), -1).mean(1, keepdims=True)
+    scaled = totals * jnp.exp(loudness.mean() - loudness)  # merit is standardised, but R varies with the noise
+    losses = irl.loss(scaled, jax.nn.softmax(merit, axis=1), scaled) * (merit != 0).any(1)
     if shown is not None:
         last = slice(-len(shown.actions), None)
         observations, actions, is_shown = jax.tree.map(lambda x: x[:, None], shown[1:])
         given = reward.along(observations, actions, Steps(jnp.arange(is_shown.size), is_shown.ravel()), is_shown.shape)
         run = jax.vmap(lambda raw, scale, noisy: log_prob(raw, scale, noisy, reward.num_choices > 0), (0, None, 0))
         log_pi = (jax.vmap(jax.vmap(run))(decisions.raw[last], runs.scale[last], runs.noisy[last]) * is_live[last]).sum(2)
-        losses = losses.at[last].set(irl.loss(given.sum(2), jnp.ones(given.shape[:2]), totals[last], log_pi))
+        # The demonstration counts as one more sample of average weight, so that the loss has a floor.
+        log_pi = jnp.concatenate([log_pi, -jax.nn.logmeanexp(-log_pi, axis=1, keepdims=True)], 1)
+        sampled = jnp.concatenate([totals[last], given.sum(2)], 1)
+        losses = losses.at[last].set(irl.loss(given.sum(2), jnp.ones(given.shape[:2]), sampled, log_pi))
     return losses.mean(), rewards
 
 

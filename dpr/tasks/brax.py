@@ -1,7 +1,9 @@
 """A Brax environment as a `System`."""
 
+import contextlib
 import copy
 import operator
+import warnings
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
@@ -36,12 +38,15 @@ def from_brax(environment: Any, horizon: int, *, backend: str = "mjx", **options
     comes from the environment's own reset. `mass`, `friction`, `gravity`, `gear` and `damping` are factors on the
     model's values. Signals are `q`, `qd`, the joints by name, and each link's `<link>_x`, `_y` and `_z`.
     """
-    import mujoco
-    from brax import envs
+    with contextlib.redirect_stdout(None):  # MJX prints that its optional Warp back end is missing
+        import mujoco
+        from brax import envs
 
     if isinstance(environment, str):
         try:
-            environment = envs.get_environment(environment, backend=backend, **options)
+            with warnings.catch_warnings():
+                warnings.filterwarnings("ignore", "Brax System")  # it recommends MJX, which is the default here
+                environment = envs.get_environment(environment, backend=backend, **options)
         except KeyError:
             raise InputError(f"unknown Brax environment '{environment}'") from None
     base = environment.unwrapped

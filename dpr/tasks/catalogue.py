@@ -51,9 +51,9 @@ RECIPES = {
     ),
     "mountain_car": Recipe(
         lambda: classic.mountain_car,
-        "(always (p > -1.2)) and eventually (p >= 0.45)",
+        "eventually[0,150] (p >= 0.45)",
         {"p": (-0.6, -0.4)},
-        {"p": (-0.7, -0.3), "power": (0.0012, 0.0018)},
+        {"p": (-0.7, -0.3), "power": (0.001, 0.0018)},
     ),
     "inverted_pendulum": Recipe(
         lambda: from_brax("inverted_pendulum", 250),

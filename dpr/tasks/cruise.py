@@ -28,7 +28,7 @@ def _observe(state: Env) -> jax.Array:
 
 
 def _reward(state: Env, action: jax.Array, _: Env) -> jax.Array:
-    return -0.002 * (state["gap"] - 5 - 0.7 * state["speed"]) ** 2 - 0.1 * action**2
+    return -0.02 * (state["gap"] - 5 - 0.7 * state["speed"]) ** 2 - 0.1 * action**2
 
 
 cruise = System(_init, _step, dict, DT, 50, _observe, _reward)

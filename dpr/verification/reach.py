@@ -85,6 +85,7 @@ class Reach:
             raise NotImplementedError(f"a step has {self.num_equations:,} operations; the prover's limit is {MAX_EQUATIONS:,}")
         values = self._conditions(problem, low, high)
         first = self.start(Interpreter(count), policy, values, RANDOM)
+        first = self._reduced(_map(lambda x: affine.widen(x, count), first))
         is_due = np.arange(system.num_decisions * system.hold).reshape(-1, system.hold) < system.horizon
 
         def period(run: rollout.Run, is_due: jax.Array) -> tuple[rollout.Run, Any]:

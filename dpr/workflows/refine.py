@@ -37,7 +37,7 @@ def refine(
     *,
     demonstrations: Demonstrations | None = None,
     prove: bool = False,
-    timeout: float = 120.0,
+    timeout: float = 60.0,
     samples: int | None = None,
     devices: Any = None,
     checkpoint: str | os.PathLike[str] | None = None,
@@ -66,7 +66,8 @@ def refine(
         measured, fresh = harm.measure(rng, problem, policy, result, samples)
         verdict = verify(int(rng.integers(2**31)), problem, result, timeout, progress=progress) if prove else None
         doubts = _doubts(rng, problem, result, fresh, verdict) if status in _CLEAN else None
-        if doubts is None or not run.reopen(doubts):
+        # A thin margin is widened once only: each attempt at a proof may take the whole timeout.
+        if doubts is None or (run.reopenings and doubts.score.min() > 0) or not run.reopen(doubts):
             return run.report(status, result, measured, host.concatenate([fresh, *filter(None, [doubts])]), verdict)
 
 
@@ -149,7 +150,7 @@ class _Run:
         for name in ("robustness", "robustness_after"):
             columns[name] = np.array([runs.shown(score) for score in columns[name]])
         notes = _NOTES.get(status, ())
-        if status not in _CLEAN and (rounds.shortfall_after < rounds.shortfall_before)[~rounds.is_accepted].any():
+        if status not in _CLEAN and self.state.allowance == 1:
             notes += ("Safer policies were rejected for losing return; raise return_tolerance to allow them.",)
         return Refinement(
             policy=result,

@@ -11,7 +11,7 @@ from dpr.policy.policy import Policy
 from dpr.problem import Box, Problem, System
 from dpr.repair import learning
 from dpr.repair.exploration import Explored
-from dpr.repair.policy_step import to_go
+from dpr.repair.policy_step import centred, to_go
 from dpr.stl import Formula, always
 from dpr.workflows import checks, host
 
@@ -30,12 +30,13 @@ def train(
     *,
     noise: float = 0.5,
     step_size: float = 0.1,
+    discount: float = 0.99,
     progress: bool | None = None,
 ) -> Training:
     """Maximise the mean return over the box, starting from `policy`.
 
     `noise` and `step_size` are in units of the policy's output before any final squash. The step shrinks to a
-    twentieth over the run, and the noise to a fifth. Each update takes 256 rollouts.
+    twentieth over the run, and the noise to a fifth. `discount` is for each decision. An update takes 256 rollouts.
     """
     problem = Problem(system, box, always(Formula("literal", detail=1.0)))
     key, policy = checks.as_key(key), checks.as_trainable(problem, policy)
@@ -46,16 +47,16 @@ def train(
     with host.progress_bar(progress, "train", updates, "update") as bar:
         for index in range(updates):
             late = (index / updates) ** 2
-            state, mean = _update(key, index, system, box, policy, state, noise * 0.2**late, step_size * 0.05**late)
+            state, mean = _update(key, index, system, box, policy, state, noise * 0.2**late, step_size * 0.05**late, discount)
             returns.append(float(mean))
             bar.update()
     return Training(policy.with_params(state.params), np.array(returns))
 
 
 @functools.partial(jax.jit, static_argnums=2)
-def _update(key: jax.Array, index: int, system: System, box: Box, policy: Policy, state: Any, noise: Any, size: Any) -> Any:
+def _update(key: jax.Array, index: int, system: System, box: Box, policy: Policy, state: Any, noise: Any, size: Any, discount: Any) -> Any:
     def advantage(runs: Explored) -> tuple[jax.Array, jax.Array]:
-        future = to_go(runs.trace.rewards)
-        return future - future.mean(1, keepdims=True), runs.trace.total.mean()
+        future = to_go(runs.trace.rewards, discount)
+        return centred(future), runs.trace.total.mean()
 
     return learning.step(jax.random.fold_in(key, index), system, box, policy, state, advantage, 1.0, noise, size, (32, 8))

@@ -1,0 +1,99 @@
+"""Several devices, several hosts, and runs that are killed."""
+
+import dataclasses
+import json
+import os
+import random
+import resource
+import signal
+import socket
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+import jax
+import numpy as np
+import pytest
+
+import dpr
+from dpr.workflows.checkpoint import Checkpoints
+from tests import toys
+
+
+def start(*args, devices=1, **options):
+    env = os.environ | {"JAX_PLATFORMS": "cpu", "JAX_NUM_CPU_DEVICES": str(devices), "JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS": "0"}
+    command = [sys.executable, "-m", "tests.worker", *map(str, args)]
+    return subprocess.Popen(command, cwd=Path(__file__).parent.parent, env=env, stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True, **options)
+
+
+def finish(process):
+    try:
+        printed, errors = process.communicate(timeout=600)
+    finally:
+        process.kill()
+    assert process.returncode == 0, errors
+    return json.loads(printed.splitlines()[-1])
+
+
+@pytest.fixture(scope="module")
+def on_one_device():
+    return finish(start("devices"))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("hosts", [1, 2])
+def test_four_devices_agree_with_one(on_one_device, hosts):
+    with socket.socket() as free:
+        free.bind(("127.0.0.1", 0))
+        port = free.getsockname()[1]
+    processes = [start("devices", *([port, rank] if hosts > 1 else []), devices=4 // hosts) for rank in range(hosts)]
+    for result in map(finish, processes):
+        assert result["devices"] == 4 and result["run"][:2] == on_one_device["run"][:2]
+        np.testing.assert_allclose(result["run"][2], on_one_device["run"][2], rtol=1e-3)
+        np.testing.assert_allclose(result["sweep"], on_one_device["sweep"], rtol=1e-3)
+
+
+@pytest.mark.slow
+def test_a_run_that_is_killed_again_and_again_ends_bit_for_bit_the_same(tmp_path):
+    def latest():
+        return max((int(path.name) for path in tmp_path.glob("cut/*") if path.name.isdigit()), default=0)
+
+    expected, rng = finish(start("checkpoint", tmp_path / "whole")), random.Random(0)
+    for blow in [signal.SIGKILL] * 20 + [signal.SIGINT] * 2:
+        with start("checkpoint", tmp_path / "cut") as process:
+            before = latest()
+            while latest() == before and process.poll() is None:  # let it get as far as saving
+                time.sleep(0.002)
+            time.sleep(rng.uniform(0, 0.05))
+            process.send_signal(blow)
+            assert "Error" not in process.communicate()[1]
+    with start("checkpoint", tmp_path / "cut", preexec_fn=lambda: resource.setrlimit(resource.RLIMIT_FSIZE, (2000, 2000))) as full:
+        assert latest() >= 40 or "OSError" in full.communicate()[1]
+    assert finish(start("checkpoint", tmp_path / "cut")) == expected
+
+
+def test_a_run_resumes_exactly_and_only_as_itself(tmp_path, monkeypatch):
+    problem, policy = toys.cart(limit=0.55)
+
+    def refine(seed=0, problem=problem, policy=policy, folder=tmp_path, **settings):
+        return dpr.refine(seed, problem, policy, toys.QUICK, samples=500, checkpoint=folder, **settings)
+
+    def save_then_stop(self, tree, notes, save=Checkpoints.save):
+        save(self, tree, notes)
+        if tree[0].round == 3:
+            raise KeyboardInterrupt
+
+    monkeypatch.setattr(Checkpoints, "save", save_then_stop)
+    with pytest.raises(KeyboardInterrupt):
+        refine()
+    for what, changes in {
+        "seed": {"seed": 1},
+        "problem": {"problem": problem.replace(system=dataclasses.replace(toys.CART, reward=lambda *_: 1.0))},
+        "policy": {"policy": policy.with_params(jax.tree.map(lambda w: 2 * w, policy.params))},
+        "configuration": {"entropy": 0.5},
+    }.items():
+        with pytest.raises(dpr.InputError, match=f"another {what}"):
+            refine(**changes)
+    resumed, whole = refine(), refine(folder=None)
+    np.testing.assert_equal((resumed.weights, resumed.history, repr(resumed)), (whole.weights, whole.history, repr(whole)))
