@@ -14,7 +14,7 @@ from jax.numpy import array, cos, sin, tan
 import dpr
 
 SAFE = [
-    "acc", "tora_remain", "tora_tanh", "tora_sigmoid", "single_pendulum", "dp_less", "attitude", "quad",
+    "acc", "tora_remain", "tora_tanh", "tora_sigmoid", "tora_sigmoid_11y", "single_pendulum", "dp_less", "attitude", "quad",
     "docking", "nav_standard", "nav_robust", "cartpole",
 ]  # fmt: skip
 
@@ -119,6 +119,7 @@ PLANTS = {
     "tora_remain": (tora(1, 10), "always " + inside(range(4), -2, 2)),
     "tora_tanh": (tora(11, 0), TORA_GOAL),
     "tora_sigmoid": (tora(22, 0.5), TORA_GOAL),
+    "tora_sigmoid_11y": (tora(11, 0), TORA_GOAL),  # the competition's scaling since 2025
     "single_pendulum": (single_pendulum, SWING),
     "single_pendulum_2023": (single_pendulum, SWING),
     "dp_less": (double_pendulum, "always " + inside(range(4), -1.7, 2)),
@@ -134,7 +135,7 @@ PLANTS = {
 
 
 def reference(name):
-    return json.loads(data("arch", "reference.json").read_text())[name]
+    return json.loads(data("arch", "reference.json").read_text())[name.removesuffix("_11y")]
 
 
 @functools.cache

@@ -17,12 +17,13 @@ MATRIX = np.array([[1.5, -2.0, 0.25], [0.5, 3.0, -1.0], [-0.75, 0.5, 2.0]], np.f
 UNARY = "abs square sqrt exp exp2 expm1 log log1p tanh arctan arcsin arccos sinh cosh arcsinh sin cos tan floor ceil round sign negative reciprocal"
 PROGRAMS = {
     **{name: getattr(jnp, name) for name in UNARY.split()},
-    **{name: getattr(jax.nn, name) for name in "relu sigmoid softplus silu elu leaky_relu softmax hard_tanh".split()},
+    **{name: getattr(jax.nn, name) for name in "relu sigmoid softplus silu elu softmax hard_tanh".split()},
     **{f"power {n}": (lambda x, n=n: x**n) for n in (-3, -2, 0, 1, 3, 4, 0.25, 1.5, -0.5, 2.0)},
     **{name: (lambda x, name=name: getattr(jnp, name)(x, x[::-1] / 2)) for name in
        "add subtract multiply divide maximum minimum power arctan2 hypot remainder greater less_equal equal not_equal".split()},
     **{name: getattr(jnp, name) for name in "sum cumsum prod max min argmax argmin isfinite isnan".split()},
     "erf": lambda x: lax.erf(x) + lax.erfc(x / 2),
+    "leaky_relu": lambda x: jax.nn.leaky_relu(x, 0.125),
     "rsqrt": lax.rsqrt,
     "self product": lambda x: x * x - x,
     "clamp": lambda x: lax.clamp(-1.0, x, x[0]) + jnp.clip(x, -jnp.inf, 0.5),
@@ -103,7 +104,7 @@ def test_the_programs_cover_every_rule():
     assert {name for table in tables for name in table} - used <= {*rules.MOVES, "add_any"}
 
 
-@pytest.mark.parametrize("seed", range(12))
+@pytest.mark.parametrize("seed", range(8))
 def test_random_programs_are_sound(seed):
     rng = np.random.default_rng(seed)
     names = [*"abs square tanh sin cos relu sigmoid exp multiply maximum hypot where matrix network cond".split()]

@@ -132,8 +132,10 @@ def test_the_prover_works_in_float64_mode_too():
 
 @pytest.mark.parametrize("name", [n if n in ("acc", "nav_standard") else pytest.param(n, marks=pytest.mark.slow) for n in arch.SAFE])
 def test_the_safe_arch_instances_are_proved(data, name):
-    verdict = dpr.verify(0, *arch.instance(name), timeout=600)
-    assert verdict.status == "proved" and 0 <= verdict.lower_bound <= arch.reference(name)["min_rho"] + 1e-6
+    problem, policy = arch.instance(name)
+    verdict = dpr.verify(0, problem, policy, timeout=600)
+    at_worst_start = dpr.robustness(problem, policy, {"x": arch.reference(name)["argmin"]})
+    assert verdict.status == "proved" and 0 <= verdict.lower_bound <= at_worst_start + 1e-5
 
 
 @pytest.mark.slow

@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 import optax
 
-STEPS = 16
+STEPS = 32
 
 
 def polish(score: Callable[[jax.Array], jax.Array], start: jax.Array) -> jax.Array:
@@ -15,7 +15,7 @@ def polish(score: Callable[[jax.Array], jax.Array], start: jax.Array) -> jax.Arr
     Forward mode works through while loops and MJX, where reverse mode does not. Steps follow the
     gradient's sign, so the scale of the robustness plays no part.
     """
-    optimiser = optax.sign_sgd(optax.exponential_decay(0.1, STEPS, 0.002))
+    optimiser = optax.sign_sgd(optax.exponential_decay(0.15, STEPS, 0.002))
 
     def step(carry: tuple[jax.Array, optax.OptState], _: None) -> tuple[tuple[jax.Array, optax.OptState], tuple]:
         point, state = carry

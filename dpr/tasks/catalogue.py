@@ -34,26 +34,26 @@ RECIPES = {
     "cruise": Recipe(
         lambda: cruise,
         "always (gap >= 5)",
-        {"gap": (22, 28), "speed": (19, 21), "lead_speed": (19, 21), "braking": (0, 1), "lag": (0.25, 0.35)},
-        {"gap": (18, 30), "speed": (18, 22), "lead_speed": (18, 22), "braking": (0, 2.5), "lag": (0.25, 0.5)},
+        {"gap": (22, 28), "speed": (19, 21), "lead_speed": (19, 21), "braking": (0, 1), "lag": (0.35, 0.45)},
+        {"gap": (20, 30), "speed": (18, 22), "lead_speed": (18, 22), "braking": (0, 2), "lag": (0.35, 0.6)},
     ),
     "pendulum": Recipe(
         lambda: classic.pendulum,
         "always[7.5,10] (cos(theta) >= 0.9)",
         {"theta": (-math.pi, math.pi), "omega": (-1, 1)},
-        {"mass": (0.7, 1.3), "length": (0.8, 1.2)},
+        {"mass": (0.7, 1.6), "length": (0.8, 1.4)},
     ),
     "cartpole": Recipe(
         lambda: classic.cartpole,
         "always (abs(theta) <= 0.2 and abs(x) <= 2.4)",
         _CART_START,
-        {"x": (-1, 1), "v": (-0.8, 0.8), "omega": (-0.5, 0.5), "mass": (0.05, 0.15), "length": (0.4, 0.6), "force": (8, 12)},
+        {"x": (-1, 1), "v": (-0.5, 0.5), "omega": (-0.3, 0.3), "mass": (0.05, 0.15), "length": (0.4, 0.6), "force": (8, 12)},
     ),
     "mountain_car": Recipe(
         lambda: classic.mountain_car,
         "eventually[0,150] (p >= 0.45)",
         {"p": (-0.6, -0.4)},
-        {"p": (-0.7, -0.3), "power": (0.001, 0.0018)},
+        {"p": (-0.7, -0.3), "power": (0.0012, 0.0018)},
     ),
     "inverted_pendulum": Recipe(
         lambda: from_brax("inverted_pendulum", 250),

@@ -5,7 +5,7 @@ import jax.numpy as jnp
 
 from dpr.problem import Env, System
 
-DT = 0.2
+DT = 0.25
 
 
 def _init(env: Env, key: jax.Array) -> Env:
@@ -24,14 +24,14 @@ def _step(state: Env, action: jax.Array, env: Env) -> Env:
 
 def _observe(state: Env) -> jax.Array:
     closing = state["speed"] - state["lead_speed"]
-    return jnp.stack([state["gap"] / 10 - 2, closing / 4, state["speed"] / 10 - 2, state["acceleration"] / 3])
+    return jnp.stack([state["gap"] / 40 - 0.5, closing / 16, state["speed"] / 40 - 0.5, state["acceleration"] / 12])
 
 
 def _reward(state: Env, action: jax.Array, _: Env) -> jax.Array:
     return -0.02 * (state["gap"] - 5 - 0.7 * state["speed"]) ** 2 - 0.1 * action**2
 
 
-cruise = System(_init, _step, dict, DT, 50, _observe, _reward)
+cruise = System(_init, _step, dict, DT, 32, _observe, _reward)
 """Conditions: `gap` (m), `speed` and `lead_speed` (m/s), the lead's `braking` (m/s²) down to 8 m/s, and `lag` (s).
 
 The task is to keep a gap of 5 m plus 0.7 s, in comfort.

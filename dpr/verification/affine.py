@@ -148,7 +148,7 @@ def within(form: Form, dtype: Any) -> Form:
 
 def spoil(form: Form, is_valid: jax.Array) -> Form:
     """Unknown wherever `is_valid` is false."""
-    return Form(form.rows, jnp.where(is_valid, form.radius, jnp.nan), form.limits)
+    return Form(form.rows, jnp.where(jnp.broadcast_to(is_valid, form.shape), form.radius, jnp.nan), form.limits)
 
 
 def name_errors(form: Form, count: int) -> Form:

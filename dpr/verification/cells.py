@@ -29,41 +29,16 @@ class Cells(NamedTuple):
         low, high = [self.low, np.where(is_cut, middle, self.low)], [np.where(is_cut, middle, self.high), self.high]
         return Cells(np.concatenate(low), np.concatenate(high))
 
+    def split(self, blame: np.ndarray, is_free: np.ndarray) -> tuple["Cells", "Cells"]:
+        """Cut each cell along the coordinate most to `blame` [B, D]. Also returns those that are too small to cut.
 
-class Frontier(NamedTuple):
-    """Cells that wait to be bounded, with what their ancestors showed about where the error comes from."""
-
-    cells: Cells
-    blame: np.ndarray  # [B, D] each coordinate's share of the parent's error
-    axis: np.ndarray  # [B] along which the parent was cut; -1 if there is no parent
-    looseness: np.ndarray  # [B] the parent's
-
-    @classmethod
-    def start(cls, cells: Cells, blame: np.ndarray) -> "Frontier":
-        count = len(cells.low)
-        return cls(cells, np.tile(blame / max(blame.sum(), 1e-300), (count, 1)), np.full(count, -1), np.zeros(count))
-
-    def take(self, rows: np.ndarray | slice) -> "Frontier":
-        return Frontier(self.cells.take(rows), self.blame[rows], self.axis[rows], self.looseness[rows])
-
-    def split(self, looseness: np.ndarray) -> tuple["Frontier", Cells]:
-        """Cut each cell along the coordinate most to blame. Also returns the cells that are too small to cut.
-
-        Error grows about as the square of a weighted sum of the widths. So what the last cut gained
-        tells that coordinate's share, which the cut then halved.
+        Blame sees linear effects only, so length counts too, and a very long side is cut whatever its blame.
         """
-        was_cut = np.arange(self.blame.shape[1]) == self.axis[:, None]
-        share = np.clip(2 * (1 - np.exp(np.minimum(looseness - self.looseness, 0) / 2)), 0.05, 0.9)[:, None]
-        believed = (self.blame * was_cut).sum(1, keepdims=True)
-        share = np.where(self.axis[:, None] < 0, 0, np.sqrt(share * believed))
-        rest = self.blame * ~was_cut
-        blame = np.where(was_cut, share / 2, (1 - share) * rest / np.maximum(rest.sum(1, keepdims=True), 1e-300))
-        blame *= self.cells.high - self.cells.low > NARROWEST
-        can_cut = blame.sum(1) > 0
-        blame = blame[can_cut] / blame[can_cut].sum(1, keepdims=True)
-        axis = blame.argmax(1) if len(blame) else np.zeros(0, int)
-        inherited = (np.concatenate([x, x]) for x in (blame, axis, looseness[can_cut]))
-        return Frontier(self.cells.take(can_cut).halves(axis), *inherited), self.cells.take(~can_cut)
+        widths = self.high - self.low
+        can_cut, lengths = (widths > NARROWEST) & is_free, widths / widths.min(1, keepdims=True)
+        shares = blame / np.maximum(blame.sum(1, keepdims=True), 1e-300)
+        axes = np.where(can_cut, shares * lengths**0.5 + lengths / 256, -1).argmax(1)
+        return self.take(can_cut.any(1)).halves(axes[can_cut.any(1)]), self.take(~can_cut.any(1))
 
 
 def partition(hints: Cells, is_free: np.ndarray) -> Cells:

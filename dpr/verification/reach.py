@@ -17,7 +17,7 @@ from dpr.policy.policy import Policy
 from dpr.problem import Problem
 from dpr.stl.predicates import margin, nested
 from dpr.verification import affine, intervals
-from dpr.verification.affine import Form, lift
+from dpr.verification.affine import Form
 from dpr.verification.interpreter import RANDOM, Interpreter, choose, is_value, scan
 from dpr.verification.reduction import reduce
 
@@ -72,13 +72,14 @@ class Reach:
         self.observe = Traced(observe, problem.spec, run, run)
         self.needs_signals = any(map(nested, intervals.all_predicates(problem.spec)))
         self.num_equations = sum(_size(part.jaxpr.jaxpr) for part in (self.decide, self.move, self.observe))
+        self.is_large = _size(self.move.jaxpr.jaxpr) > 150
         size = sum(math.prod(x.shape) for x in jax.tree.leaves(run.state) if jnp.issubdtype(x.dtype, jnp.floating))
-        self.num_rows = len(free) + max(60, min(16 * size, 256), 2 * size + 2)
+        self.num_rows = len(free) + 8 + max(min(8 * size, 256), 2 * size)
 
     def __call__(self, problem: Problem, policy: Policy | None, low: jax.Array, high: jax.Array) -> tuple[Any, Any]:
-        """For the cell between two points of the unit cube: a lower bound on the score, and a measure of looseness.
+        """For the cell between two points of the unit cube: a lower bound on the score, and [D] the blame for its slack.
 
-        The bound is -inf if a run may not be finite. Looseness is the mean logarithm of the predicates' errors.
+        The bound is -inf if a run may not be finite.
         """
         system, count = self.system, self.num_rows
         if self.num_equations > MAX_EQUATIONS:
@@ -97,7 +98,7 @@ class Reach:
 
             def step(now: rollout.Run, is_due: Any) -> tuple[rollout.Run, Any]:
                 interpreter = Interpreter(rows)
-                bare = now._replace(state=self._without_limits(now.state))
+                bare = now._replace(state=self._without_limits(now.state)) if self.is_large else now
                 following = self.move(interpreter, bare, action, _map(lambda x: Form(x.rows, x.radius), values))
                 if system.horizon % system.hold:
                     following = self._unless(is_due, following, now)
@@ -108,17 +109,19 @@ class Reach:
                 samples = jax.tree.map(lambda x: x[None], samples)
             else:
                 following, samples = scan(step, run, is_due, system.hold, rows)
-            return self._reduced(following), (samples, _is_finite(decision))
+            return self._reduced(following), (samples, _is_finite(decision), jnp.stack([self._blame(following.state), self._blame(decision.raw)]))
 
-        last, (samples, is_decided) = scan(period, first, is_due, len(is_due), count)
+        last, (samples, is_decided, blame) = scan(period, first, is_due, len(is_due), count)
         final = self._sample(Interpreter(count), problem, last, last)
-        known, signals, is_finite, looseness = jax.tree.map(
+        known, signals, is_finite, late = jax.tree.map(
             lambda xs, x: jnp.concatenate([xs.reshape(-1, *x.shape)[: system.horizon], x[None]]), samples, final
         )
         known = {i: (known[0][:, k], known[1][:, k]) for k, i in enumerate(sorted(self.observe.shapes[1]))}
         lower = intervals.traversal(problem.spec, known, signals, self.observe.shapes[0], system.dt, True)
         score = lower(problem.spec, 0, 1)[0]
-        return jnp.where(is_finite.all() & is_decided.all() & ~jnp.isnan(score), score, -jnp.inf), looseness.mean()
+        parts = [*blame.sum(0), late.sum(0)]  # the state, the policy and the predicates have an equal say
+        blame = jnp.zeros(len(low)).at[np.array(self.free, int)].set(sum(x / (x.sum() + 1e-300) for x in parts))
+        return jnp.where(is_finite.all() & is_decided.all() & ~jnp.isnan(score), score, -jnp.inf), blame
 
     def _conditions(self, problem: Problem, low: jax.Array, high: jax.Array) -> Form:
         start, end = (jnp.asarray(x).astype(jnp.float64) for x in (problem.box.low, problem.box.high))
@@ -129,7 +132,7 @@ class Reach:
         return affine.within(affine.settle(Form(rows, radius, (start, end))), problem.box.low.dtype)
 
     def _without_limits(self, state: Any) -> Any:
-        """Carrying intervals through a plant's arithmetic doubles its compile time and gains little."""
+        """Intervals beside the forms add a third to the compile time, so a large plant goes without them."""
 
         def strip(shape: Any, x: Any) -> Any:
             return Form(x.rows, x.radius) if isinstance(x, Form) and jnp.issubdtype(shape.dtype, jnp.floating) else x
@@ -143,13 +146,18 @@ class Reach:
         signals, margins = self.observe(interpreter, problem.spec, now, following)
         values = [margins[i] for i in sorted(margins)]
         bounds = tuple(jnp.stack(side) for side in zip(*map(intervals.bounds, values), strict=True))
-        forms = [x for x in values if isinstance(x, Form)] or [lift(0.0)]
-        linear = jnp.stack([jnp.abs(x.rows[1 : 1 + len(self.free)]).sum() for x in forms])
-        errors = jnp.stack([x.spread for x in forms]) - 0.95 * linear
-        looseness = jnp.nan_to_num(jnp.log(errors), nan=12).clip(-60, 12).mean()
         numbers = jax.tree.map(lambda shape, x: x if jnp.issubdtype(shape.dtype, jnp.inexact) else None, self.start.shapes, now)
         kept = {name: intervals.bounds(x) for name, x in signals.items()} if self.needs_signals else {}
-        return bounds, kept, _is_finite((numbers, signals)), looseness
+        return bounds, kept, _is_finite((numbers, signals)), self._blame(values)
+
+    def _blame(self, tree: Any) -> jax.Array:
+        """Each input's part in these values, counted most while their error is neither small nor all there is."""
+        count, total = 1 + len(self.free), jnp.zeros(len(self.free))
+        for x in jax.tree.leaves(tree, is_leaf=is_value):
+            if isinstance(x, Form) and len(x.rows) >= count:
+                shares = jnp.abs(x.rows[1:count] / x.spread[None]).reshape(count - 1, x.radius.size)
+                total += jnp.nan_to_num(shares * jnp.abs(1 - shares.sum(0))[None]).sum(1)
+        return total
 
     def _reduced(self, run: rollout.Run) -> rollout.Run:
         leaves, structure = jax.tree.flatten(run, is_leaf=is_value)

@@ -146,7 +146,8 @@ def _atan2(eqn: Any, y: Any, x: Any) -> Form:
     """By whichever of the right, upper, lower and left half-planes holds the whole cell."""
     over_x, over_y = (functions.apply(CURVES["atan"], _divide(eqn, a, b)) for a, b in ((y, x), (x, y)))
     (x_low, x_high), (y_low, y_high) = lift(x).bounds, lift(y).bounds
-    anywhere = spoil(interval(jnp.float64(-3.1415928), jnp.float64(3.1415928)), jnp.isfinite(x_high + y_high))
+    half_turn = jnp.full(over_x.shape, 3.1415928)
+    anywhere = spoil(interval(-half_turn, half_turn), jnp.isfinite(x_high + y_high))
     is_clear, is_right = (y_low > 0) | (y_high < 0), x_low > 0
     sideways = ar.either(ar.subtract(jnp.sign(y_low) * (math.pi / 2), over_y), anywhere, is_clear, ~is_clear)
     return ar.either(over_x, sideways, is_right, ~is_right)

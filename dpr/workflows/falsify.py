@@ -128,7 +128,7 @@ class _Search:
         """Rollouts to search with. Some are kept back to replay counterexamples."""
         if self.stop_early and self.examples:
             return 0
-        reserve = min(self.budget // 8, _MAX_EXAMPLES) if not self.stop_early else 1
+        reserve = min(self.budget // 8 + 1, _MAX_EXAMPLES) if not self.stop_early else 1
         return self.budget - self.spent - (reserve if self.budget > 1 else 0)
 
     def evaluate(self, points: Any, keys: np.ndarray | None = None) -> Runs:

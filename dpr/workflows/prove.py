@@ -11,7 +11,7 @@ import numpy as np
 
 from dpr.policy.policy import Policy
 from dpr.problem import Problem
-from dpr.verification.cells import Cells, Frontier, partition
+from dpr.verification.cells import Cells, partition
 from dpr.verification.reach import Reach
 from dpr.workflows import host
 from dpr.workflows.runs import Counterexample
@@ -47,7 +47,7 @@ def _compiled(structure: Any, shapes: tuple[Any, ...], free: tuple[int, ...]) ->
 
 
 def bounder(problem: Problem, policy: Policy | None) -> Callable[[Cells], tuple[np.ndarray, np.ndarray]]:
-    """A function from cells to their lower bounds and looseness. Raises NotImplementedError if there is none."""
+    """A function from cells to their lower bounds and blame. Raises NotImplementedError if there is none."""
     leaves, structure = jax.tree.flatten((problem, policy))
     leaves = [jax.numpy.asarray(leaf, jax.numpy.result_type(leaf)) for leaf in leaves]
     shapes = tuple(jax.ShapeDtypeStruct(leaf.shape, leaf.dtype) for leaf in leaves)
@@ -58,8 +58,8 @@ def bounder(problem: Problem, policy: Policy | None) -> Callable[[Cells], tuple[
         count = len(cells.low)
         batches = (np.arange(count + -count % _batch_size()) % count).reshape(-1, _batch_size())
         with jax.enable_x64(True):
-            lower, looseness = host.concatenate(host.parallel(lambda rows: compiled(*arguments, *cells.take(rows)), batches))
-        return lower[:count], looseness[:count]
+            lower, blame = host.concatenate(host.parallel(lambda rows: compiled(*arguments, *cells.take(rows)), batches))
+        return lower[:count], blame[:count]
 
     return bound
 
@@ -81,40 +81,28 @@ def prove(
     except NotImplementedError as error:
         return Proof(none, whole, np.inf, str(error))
     compiled = time.monotonic()
-    frontier = Frontier.start(whole if hints is None else partition(hints, is_free), is_free.astype(float))
+    frontier = whole if hints is None else partition(hints, is_free)
     proved, stuck, lowest, example = [none], [none], np.inf, None
     wave = _batch_size() * host.num_workers()
     with host.progress_bar(progress, "prove", 100, "%") as bar:
-        while len(frontier.axis) and example is None and len(frontier.axis) < _MAX_CELLS:
+        while len(frontier.low) and example is None and len(frontier.low) < _MAX_CELLS:
             if (before := time.monotonic()) > started + timeout:
                 break
             now, later = frontier.take(slice(wave)), frontier.take(slice(wave, None))
-            lower, looseness = bound(now.cells)
-            if len(now.axis) == wave and time.monotonic() - before < 0.25:
+            lower, blame = bound(now)
+            if len(now.low) == wave and time.monotonic() - before < 0.25:
                 wave *= 2
             is_proved = lower > 0
-            proved.append(now.cells.take(is_proved))
+            proved.append(now.take(is_proved))
             lowest = lower[is_proved].min(initial=lowest)
             bar.update(round(100 * proved[-1].volume, 4))
-            if len(proved) == 2 and hints is None and not is_proved.all():
-                now = Frontier.start(whole, _blame(bound, is_free, looseness[0]))
-            children, small = now.take(~is_proved).split(looseness[~is_proved])
+            children, small = now.take(~is_proved).split(blame[~is_proved], is_free)
             stuck.append(small)
             frontier = host.concatenate([later, children])
-            example = refute(now.cells.take(~is_proved)) if not is_proved.all() else None
-    undecided = host.concatenate([frontier.cells, *stuck])
-    reason = "time ran out" if len(frontier.axis) else "some cells are too small to cut and still undecided"
-    reason = "there are too many undecided cells" if len(frontier.axis) >= _MAX_CELLS else reason
+            example = refute(now.take(~is_proved)) if not is_proved.all() else None
+    undecided = host.concatenate([frontier, *stuck])
+    reason = "time ran out" if len(frontier.low) else "some cells are too small to cut and still undecided"
+    reason = "there are too many undecided cells" if len(frontier.low) >= _MAX_CELLS else reason
     reason = reason if len(undecided.low) and example is None else ""
     times = compiled - started, time.monotonic() - compiled
     return Proof(host.concatenate(proved), undecided, float(lowest), reason, example, *times)
-
-
-def _blame(bound: Callable[[Cells], Any], is_free: np.ndarray, looseness: float) -> np.ndarray:
-    """Each coordinate's share of the error, by narrowing the whole box along one at a time."""
-    blame = np.zeros(len(is_free))
-    if is_free.any():
-        narrowing = np.eye(len(is_free))[is_free] / 4
-        gains = np.maximum(looseness - bound(Cells(narrowing, 1 - narrowing))[1], 0)
-        blame[is_free] = gains + 0.05 * gains.mean() + 1e-9
-    return blame

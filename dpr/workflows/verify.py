@@ -82,7 +82,7 @@ def verify(
     if cells is not None and np.shape(cells.low)[1:] != (problem.box.dim,):
         raise InputError(f"the cells do not have the box's {problem.box.dim} coordinate(s)")
     rng, cost = runs.generator(key, "verify"), batch.cost(problem, policy)
-    samples = cost.affordable(min(2, timeout / 8), 256, 2**17) if samples is None else samples
+    samples = cost.affordable(min(1, timeout / 8), 256, 2**17) if samples is None else samples
     checks.positive("samples", samples)
     fresh = runs.sample(rng, problem, policy, samples, cost.chunk)
     failures, example, inert = int((fresh.score < 0).sum()), None, ()
@@ -94,7 +94,7 @@ def verify(
         return confirm(runs.within(rng, problem, policy, cells, cost.chunk))
 
     if search:
-        budget = cost.affordable(min(2, timeout / 8), 256, 2**17)
+        budget = cost.affordable(min(1, timeout / 8), 256, 2**16)
         found = falsify(int(rng.integers(2**31)), problem, policy, budget, progress=progress)
         example, inert = found.counterexamples[0] if found.found else confirm(fresh), found.inert
     if example is None:
