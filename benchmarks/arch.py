@@ -14,8 +14,8 @@ from jax.numpy import array, cos, sin, tan
 import dpr
 
 SAFE = [
-    "acc", "tora_remain", "tora_tanh", "tora_sigmoid", "tora_sigmoid_11y", "single_pendulum", "dp_less", "attitude", "quad",
-    "docking", "nav_standard", "nav_robust", "cartpole",
+    "acc", "tora_remain", "tora_tanh", "tora_sigmoid", "tora_sigmoid_11y", "single_pendulum", "dp_less",
+    "attitude", "quad", "docking", "nav_standard", "nav_robust", "cartpole",
 ]  # fmt: skip
 
 

@@ -29,7 +29,9 @@ def ours(text):
 def stljax(name, is_recurrent):
     from stljax import formula as f
 
-    always, eventually, until = (getattr(f, op + "Recurrent" * is_recurrent) for op in ("Always", "Eventually", "Until"))
+    always, eventually, until = (
+        getattr(f, op + "Recurrent" * is_recurrent) for op in ("Always", "Eventually", "Until")
+    )
     x, y = (f.Predicate(label, lambda s, i=i: s[:, i]) > 0.0 for i, label in enumerate("xy"))
     formula = until(x, y, [0, 50]) if name == "until" else always(f.Implies(x, eventually(y, [0, 10])), [0, 50])
     return programs(lambda xy: formula(xy.T))
@@ -54,9 +56,15 @@ if __name__ == "__main__":
         mine, peers = ours(text), [stljax(name, mode) for mode in (False, True)]
         for kind in mine:
             first, seconds = timed(mine[kind], xy, repeats=21)
-            fitting = [p[kind] for p in peers if p[kind].lower(xy).compile().memory_analysis().temp_size_in_bytes < 12e9]
+            fitting = [
+                p[kind] for p in peers if p[kind].lower(xy).compile().memory_analysis().temp_size_in_bytes < 12e9
+            ]
             best = min(timed(program, xy, repeats=1)[1] for program in fitting)
-            print(f"{name:9}{kind:9} dpr {1e3 * seconds:6.2f} ms (compile {first:.2f} s), stljax {1e3 * best:8.1f} ms: {best / seconds:.0f}x", flush=True)
+            print(
+                f"{name:9}{kind:9} dpr {1e3 * seconds:6.2f} ms (compile {first:.2f} s), "
+                f"stljax {1e3 * best:8.1f} ms: {best / seconds:.0f}x",
+                flush=True,
+            )
         values, seconds = rtamt(text, xy[:, 0])
         np.testing.assert_allclose(mine["value"](xy)[0], values, atol=1e-6)
         print(f"{name:9}RTAMT    {1e3 * seconds:.0f} ms for one trace, with the same values")

@@ -132,8 +132,12 @@ def compare(name):
             drift = harm.drift(problem, policy, result, some.points[:64], some.keys[:64])
             rows.append((spent, (seen.score < 0).sum(), seen.total.mean(), drift, seconds))
         failures, total, drift, seconds = np.median(rows, 0)[1:]
-        print(f"{name:21}{method:19} to goal {statistics.geometric_mean([row[0] for row in rows]):8,.0f} | at equal rollouts:"
-              f" {failures:5.0f} in 20,000, return {change(some.total.mean(), total):>7}, drift {drift:.2f}, {seconds:.1f} s", flush=True)  # fmt: skip
+        print(
+            f"{name:21}{method:19} to goal {statistics.geometric_mean([row[0] for row in rows]):8,.0f} |"
+            f" at equal rollouts: {failures:5.0f} in 20,000,"
+            f" return {change(some.total.mean(), total):>7}, drift {drift:.2f}, {seconds:.1f} s",
+            flush=True,
+        )
 
 
 if __name__ == "__main__":

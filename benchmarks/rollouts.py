@@ -53,9 +53,14 @@ def gymnasium_loop():
 def speed():
     problem, policy = problems.load("ppo_pendulum")
     named = {name.split(".", 1)[1] if "policy_net" in name else name: w for name, w in policy.params.items()}
-    weights = [[w for name, w in sorted(named.items(), reverse=True) if layer in name] for layer in ("net.0", "net.2", "action_net")]
+    weights = [
+        [w for name, w in sorted(named.items(), reverse=True) if layer in name]
+        for layer in ("net.0", "net.2", "action_net")
+    ]
     envs, steps = problem.box.sample(jax.random.key(0), 4096), 4096 * 200
-    np.testing.assert_allclose(bare(weights, **envs)[0], dpr.robustness(problem, policy, {k: v[0] for k, v in envs.items()}), atol=1e-4)
+    np.testing.assert_allclose(
+        bare(weights, **envs)[0], dpr.robustness(problem, policy, {k: v[0] for k, v in envs.items()}), atol=1e-4
+    )
     (first, ours), (_, theirs) = robustness(problem, policy, 4096), timed(lambda: bare(weights, **envs), repeats=15)
     print(f"dpr {steps / ours / 1e6:.1f}M steps/s (compile {first:.2f} s): {100 * theirs / ours:.0f}% of a bare scan, "
           f"{steps / ours / gymnasium_loop():.0f}x gymnasium with onnxruntime")  # fmt: skip
@@ -72,7 +77,10 @@ def scaling():
     def show(label, function, *args):
         compiled = function.lower(*args).compile()
         memory = compiled.memory_analysis()
-        print(f"{label:28}{timed(compiled, *args, repeats=1)[1]:8.3f} s {(memory.temp_size_in_bytes + memory.output_size_in_bytes) / 1e6:8.1f} MB")
+        print(
+            f"{label:28}{timed(compiled, *args, repeats=1)[1]:8.3f} s "
+            f"{(memory.temp_size_in_bytes + memory.output_size_in_bytes) / 1e6:8.1f} MB"
+        )
 
     for horizon, count in [(200, 4096), (2000, 4096), (200, 40960)]:
         longer = problem.replace(system=dataclasses.replace(problem.system, horizon=horizon))

@@ -70,7 +70,10 @@ def botorch():
     """BoTorch takes most of a minute for each run, so beyond Hartmann-6 it gets three seeds."""
     warnings.simplefilter("ignore")
     for name in problems.FUNCTIONS:
-        for label, build, seeds in [("dpr", ours, SEEDS), ("BoTorch", theirs, SEEDS if name == "hartmann6" else range(3))]:
+        for label, build, seeds in [
+            ("dpr", ours, SEEDS),
+            ("BoTorch", theirs, SEEDS if name == "hartmann6" else range(3)),
+        ]:
             optimise, bests, times = build(name), [], []
             for seed in seeds:
                 start = time.perf_counter()

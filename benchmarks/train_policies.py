@@ -10,10 +10,14 @@ import dpr
 from dpr.policy.networks import MLP
 from dpr.tasks.catalogue import POLICIES, RECIPES
 
-# Each task's network, the scale of its observation, and its stages: how long actions are held, and dpr.train's keywords.
+# Each task's network, the scale of its observation, and its stages: steps to hold an action, and dpr.train's keywords.
 # Held actions let random exploration find the mountain's top.
 SETTINGS = {
-    "cruise": (MLP((16, 1), limit=6.0, output_scale=4.0), [1] * 4, [(1, {"updates": 300, "noise": 0.05, "step_size": 0.01, "discount": 0.97})]),
+    "cruise": (
+        MLP((16, 1), limit=6.0, output_scale=4.0),
+        [1] * 4,
+        [(1, {"updates": 300, "noise": 0.05, "step_size": 0.01, "discount": 0.97})],
+    ),
     "pendulum": (MLP((32, 32, 1), limit=2.0), [1, 1, 4], [(1, {"updates": 1000, "noise": 1.0, "discount": 0.97})]),
     "cartpole": (MLP((32, 32, 2)), [1] * 4, [(1, {"updates": 100, "noise": 1.0})]),
     "mountain_car": (
@@ -21,7 +25,11 @@ SETTINGS = {
         [1, 0.05],
         [(10, {"updates": 100, "noise": 1.0, "discount": 0.9}), (1, {"updates": 300, "noise": 0.2, "step_size": 0.02})],
     ),
-    "inverted_pendulum": (MLP((32, 32, 1), limit=1.0), [1, 0.2, 1, 1], [(1, {"updates": 100, "noise": 0.1, "step_size": 0.05})]),
+    "inverted_pendulum": (
+        MLP((32, 32, 1), limit=1.0),
+        [1, 0.2, 1, 1],
+        [(1, {"updates": 100, "noise": 0.1, "step_size": 0.05})],
+    ),
 }
 
 

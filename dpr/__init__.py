@@ -5,8 +5,8 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from dpr import falsification, loop, stl, tasks, theory
-    from dpr.errors import InputError
     from dpr.config import Config
+    from dpr.errors import InputError
     from dpr.loop import Status
     from dpr.policy.files import load_policy, save_policy
     from dpr.policy.policy import Policy

@@ -33,7 +33,9 @@ def cli() -> None:
 
 def _shared(command: Callable[..., int]) -> Callable[..., int]:
     for option in (
-        click.option("--out", type=click.Path(path_type=Path), metavar="DIR", help="A new folder.  [default: runs/TASK-N]"),
+        click.option(
+            "--out", type=click.Path(path_type=Path), metavar="DIR", help="A new folder.  [default: runs/TASK-N]"
+        ),
         click.option("--seed", type=click.IntRange(0, 2**31 - 1), default=0, metavar="N"),
         click.option("--spec", metavar="TEXT", help="A rule in place of the task's own."),
         click.option("--discrete", is_flag=True, help="The policy's outputs are logits."),
@@ -61,16 +63,24 @@ def refine(timeout: float, prove: bool, rounds: int | None, resume: bool, **shar
     if resume and shared["out"] is None:
         raise InputError("--resume needs --out, the folder of the run")
     source, out, finish = _begin(**shared, resume=resume)
-    settings = {} if rounds is None else {"rounds": rounds}
+    settings: dict[str, Any] = {} if rounds is None else {"rounds": rounds}
     result = dpr.refine(
-        shared["seed"], source.problem, source.policy, prove=prove, timeout=timeout, checkpoint=out / CHECKPOINT, **settings
+        shared["seed"],
+        source.problem,
+        source.policy,
+        prove=prove,
+        timeout=timeout,
+        checkpoint=out / CHECKPOINT,
+        **settings,
     )
     return finish(result, result.status not in (dpr.Status.REPAIRED, dpr.Status.ALREADY_SAFE))
 
 
 @cli.command()
 @_shared
-@click.option("--budget", type=click.IntRange(1), metavar="N", help="The most rollouts.  [default: a few seconds' worth]")
+@click.option(
+    "--budget", type=click.IntRange(1), metavar="N", help="The most rollouts.  [default: a few seconds' worth]"
+)
 @click.option("--method", metavar="NAME", help="Only bayes, lcb, thompson, halton, uniform, corners or cross_entropy.")
 def falsify(budget: int | None, method: str | None, **shared: Any) -> int:
     """Search for conditions that break the rule."""

@@ -86,12 +86,12 @@ class Round(NamedTuple):
     num_rollouts: jax.Array  # so far
     failure_rate: jax.Array  # the search's estimate; NaN if this policy was searched before
     robustness: jax.Array  # the lowest known
+    params: Any
     mean_return: jax.Array  # of the candidate, on the fixed sample
     is_accepted: jax.Array
     shortfall_before: jax.Array  # the incumbent's mean shortfall on the known cases
     shortfall_after: jax.Array  # the candidate's, on the same cases
     robustness_after: jax.Array  # the candidate's lowest, on the same cases
-    params: Any
 
 
 def sized(problem: Problem, policy: Policy, config: Config | None) -> Config:
@@ -153,7 +153,7 @@ def step(
     idle = (nan, jnp.array(False), nan, nan, nan)
     state, facts = jax.lax.cond(state.status == Status.RUNNING.code, repair, lambda s: (s, idle), state)
     state = state._replace(round=state.round + is_run)
-    return state, Round(is_run, state.num_rollouts, rate, lowest, *facts, incumbent)
+    return state, Round(is_run, state.num_rollouts, rate, lowest, incumbent, *facts)
 
 
 def advance(
@@ -263,13 +263,19 @@ def _repair(
         """The whole step, and then halves of it for as long as they are enough."""
         tries, _, kept = carry
         params = optax.incremental_update(capped, state.params, 0.5**tries)
-        result = _outcomes(problem, policy.with_params(params), config, cases.points, jax.random.wrap_key_data(cases.keys))
+        result = _outcomes(
+            problem, policy.with_params(params), config, cases.points, jax.random.wrap_key_data(cases.keys)
+        )
         decision = acceptance.decide(result, state.scores, cases, reference, config, state.allowance)
         is_enough = decision.is_accepted & decision.is_ample
         return tries + 1, is_enough, optax.tree.where((tries == 0) | is_enough, (params, result, decision), kept)
 
     blank = Outcome(state.scores, state.urgency)
-    first = (jnp.zeros((), int), jnp.array(True), (capped, blank, acceptance.decide(blank, state.scores, cases, reference, config)))
+    first = (
+        jnp.zeros((), int),
+        jnp.array(True),
+        (capped, blank, acceptance.decide(blank, state.scores, cases, reference, config)),
+    )
     tries, _, (candidate, result, decision) = jax.lax.while_loop(lambda c: c[1] & (c[0] < _TRIES), judge, first)
 
     is_accepted = decision.is_accepted

@@ -148,7 +148,9 @@ def judge(problem: Problem, trace: Trace, temperature: Any = None) -> Outcome:
     clauses = problem.clauses
 
     def score(index: int) -> jax.Array:
-        algebra: Algebra = Exact() if temperature is None else Smooth(jnp.broadcast_to(temperature, len(clauses))[index])
+        algebra: Algebra = (
+            Exact() if temperature is None else Smooth(jnp.broadcast_to(temperature, len(clauses))[index])
+        )
         traversal = monitor(trace.signals, problem.system.dt, algebra, is_closed=True, ties=temperature is None)
         return traversal(clauses[index], 0, 1)
 
@@ -253,7 +255,7 @@ def _like(state: Any, following: Any) -> Any:
             )
         return new if new.dtype == old.dtype else new.astype(old.dtype)
 
-    if jax.tree.structure(following) != jax.tree.structure(state):
-        structures = f"{jax.tree.structure(following)} instead of {jax.tree.structure(state)}"
-        raise InputError(f"step must return a state like the one it is given, but returned {structures}")
+    returned, given = (str(jax.tree.structure(tree)) for tree in (following, state))
+    if returned != given:
+        raise InputError(f"step must return a state like the one it is given, but returned {returned}, not {given}")
     return jax.tree.map_with_path(convert, state, following)

@@ -55,7 +55,9 @@ def sample(key: jax.Array, result: Any, count: int | None = None) -> Sample:
     scores = np.stack([outcome.score for outcome in seen])
     returns = np.stack([outcome.total for outcome in seen]) if problem.system.reward else scores > 0
     weights = np.stack([np.concatenate([np.ravel(x) for x in jax.tree.leaves(p.params)]) for p in policies])
-    return Sample(weights.astype(float), np.asarray(restore_ties(scores), float), scores > 0, returns.astype(float))
+    return Sample(
+        weights.astype(float), np.asarray(restore_ties(jnp.asarray(scores)), float), scores > 0, returns.astype(float)
+    )
 
 
 def convergence(result: Any, held_out: Sample) -> Figures:
@@ -118,7 +120,9 @@ def generalisation(held_out: Sample, delta: float = 0.05, return_range: tuple[fl
         "summed": Quantity(
             summed, Kind.BOUND if return_range else Kind.ESTIMATE, f"Eq. 20 summed over iterates, at δ = {delta:g}"
         ),
-        "gap": _seen(np.abs(data.mean(1) - truth.mean(1)).sum(), "gap in mean return between the halves, summed likewise"),
+        "gap": _seen(
+            np.abs(data.mean(1) - truth.mean(1)).sum(), "gap in mean return between the halves, summed likewise"
+        ),
     }
 
 
@@ -166,7 +170,9 @@ def model_mismatch(key: jax.Array, problem: Problem, other: System, policy: Poli
 
     ours, theirs = (batch.outcomes(p, policy, points, keys) for p in (problem, problem.replace(system=other)))
     return {
-        "one_step_error": _seen(np.asarray(jax.jit(jax.vmap(error))(points, keys)).max(), "largest gap in a next state"),
+        "one_step_error": _seen(
+            np.asarray(jax.jit(jax.vmap(error))(points, keys)).max(), "largest gap in a next state"
+        ),
         "return_gap": Quantity(abs(float((ours.total - theirs.total).mean())), Kind.ESTIMATE, "ΔJ of Eq. 24"),
         "robustness_gap": _seen(np.abs(np.asarray(ours.score - theirs.score)).max(), "largest gap in robustness"),
     }

@@ -44,7 +44,9 @@ def brute_force(tree, signals, t, boolean=False):
     if isinstance(args[0], str):
         gap = signals[args[0]][t] - args[1]
         if boolean:
-            return 2 * {">": gap > 0, ">=": gap >= 0, "<": gap < 0, "<=": gap <= 0, "==": gap == 0, "!=": gap != 0}[op] - 1
+            return (
+                2 * {">": gap > 0, ">=": gap >= 0, "<": gap < 0, "<=": gap <= 0, "==": gap == 0, "!=": gap != 0}[op] - 1
+            )
         return {">": gap, "<": -gap, "=": -abs(gap), "!": abs(gap)}[op[0]]
     if op.endswith(("next", "prev")):
         s = t + (1 if op.endswith("next") else -1)
@@ -61,5 +63,7 @@ def brute_force(tree, signals, t, boolean=False):
         return least(at(p, s) for s in samples)
     if op in "FO":
         return most(at(p, s) for s in samples)
-    value = most(min(at(q, s), least(at(p, k) for k in (range(s + 1, t + 1) if op == "S" else range(t, s)))) for s in samples)
+    value = most(
+        min(at(q, s), least(at(p, k) for k in (range(s + 1, t + 1) if op == "S" else range(t, s)))) for s in samples
+    )
     return max(value, at(("G", (0, b), p))) if op == "W" else value

@@ -31,7 +31,9 @@ def test_a_checkpoint_matches_brax_and_is_saved_for_brax_and_as_onnx(data, tmp_p
     changed = policy.with_params(jax.tree.map(lambda w: 0.9 * w, policy.params))
     for name in ("folder", "policy.onnx"):
         dpr.save_policy(changed, tmp_path / name)
-        np.testing.assert_allclose(jax.vmap(dpr.load_policy(tmp_path / name))(observations), jax.vmap(changed)(observations), atol=1e-5)
+        np.testing.assert_allclose(
+            jax.vmap(dpr.load_policy(tmp_path / name))(observations), jax.vmap(changed)(observations), atol=1e-5
+        )
     theirs = checkpoint.load_policy(tmp_path / "folder")(observations, jax.random.key(0))[0]
     np.testing.assert_allclose(theirs, jax.vmap(changed)(observations), atol=1e-5)
     with pytest.raises(dpr.InputError, match="never overwritten"):
@@ -49,7 +51,12 @@ def test_mjx_matches_mujoco_with_changed_physics_and_does_not_reset():
     trace = dpr.simulate(dpr.Problem(system, box, "always (abs(hinge) <= 0.2)"), dpr.Policy(push, 0.02), {})
 
     model = robot.sys.mj_model
-    for field, name in [("body_mass", "mass"), ("body_inertia", "mass"), ("actuator_gear", "gear"), ("dof_damping", "damping")]:
+    for field, name in [
+        ("body_mass", "mass"),
+        ("body_inertia", "mass"),
+        ("actuator_gear", "gear"),
+        ("dof_damping", "damping"),
+    ]:
         getattr(model, field)[:] *= factors[name]
     model.opt.gravity *= factors["gravity"]
     state, angles = mujoco.MjData(model), [0.05]
@@ -67,7 +74,9 @@ def test_another_back_end_reads_each_parameter_and_has_a_gradient(backend):
     names = PHYSICS if backend == "generalized" else PHYSICS[:3]
     box = dpr.Box(q=([0, 0.05], [0, 0.05]), qd=([0, 0], 0), **dict.fromkeys(names, (0.5, 2)))
     problem = dpr.Problem(dpr.from_brax("inverted_pendulum", 3, backend=backend), box, "always (hinge + slider <= 1)")
-    both = jax.jit(jax.value_and_grad(lambda env: dpr.simulate(problem, dpr.Policy(push, 0.05), env).signals["hinge"][-1]))
+    both = jax.jit(
+        jax.value_and_grad(lambda env: dpr.simulate(problem, dpr.Policy(push, 0.05), env).signals["hinge"][-1])
+    )
     env = dict.fromkeys(names, 1.0)
     for name, slope in both(env)[1].items():
         difference = (both(env | {name: 1.05})[0] - both(env | {name: 0.95})[0]) / 0.1

@@ -45,7 +45,11 @@ def test_plain_refine_repairs_and_proves_cruise(first_run):
     report = json.loads((folder / "report.json").read_text(), parse_constant=pytest.fail)
     assert (report["format"], report["status"], report["verdict"]["status"]) == (1, "repaired", "proved")
     assert report["harm"]["box"]["fixed"] > 0 and re.search(r"before +after", printed)
-    assert {figure["kind"] for part in report["theory"].values() for figure in part.values()} == {"bound", "estimate", "observation"}
+    assert {figure["kind"] for part in report["theory"].values() for figure in part.values()} == {
+        "bound",
+        "estimate",
+        "observation",
+    }
     page = (folder / "report.html").read_text()
     assert page.count("data:image/png") == 7 and not re.search(r"(src|href)=\"(?!data:)", page)
 
@@ -114,9 +118,16 @@ def test_names_stay_text_in_a_browser(tmp_path):
     assert "<script" not in page.read_text()
     if not (browser := shutil.which("chromium")):
         pytest.skip("chromium is not installed")
-    flags = "--headless --disable-gpu --no-first-run --disable-background-networking --disable-component-update --dump-dom"
+    flags = (
+        "--headless --disable-gpu --no-first-run --disable-background-networking --disable-component-update --dump-dom"
+    )
     flags += " --no-sandbox" * (os.geteuid() == 0)
-    shown = subprocess.run([browser, *flags.split(), f"--user-data-dir={tmp_path}", page.as_uri()], capture_output=True, text=True, timeout=120)
+    shown = subprocess.run(
+        [browser, *flags.split(), f"--user-data-dir={tmp_path}", page.as_uri()],
+        capture_output=True,
+        text=True,
+        timeout=120,
+    )
     assert "<title>dpr falsify: falsified</title>" in shown.stdout and "<script" not in shown.stdout
     assert f"{name}.py" in html.unescape(shown.stdout)
 

@@ -22,9 +22,21 @@ from tests import toys
 
 
 def start(*args, devices=1, **options):
-    env = os.environ | {"JAX_PLATFORMS": "cpu", "JAX_NUM_CPU_DEVICES": str(devices), "JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS": "0"}
+    env = os.environ | {
+        "JAX_PLATFORMS": "cpu",
+        "JAX_NUM_CPU_DEVICES": str(devices),
+        "JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS": "0",
+    }
     command = [sys.executable, "-m", "tests.worker", *map(str, args)]
-    return subprocess.Popen(command, cwd=Path(__file__).parent.parent, env=env, stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True, **options)
+    return subprocess.Popen(
+        command,
+        cwd=Path(__file__).parent.parent,
+        env=env,
+        stdout=subprocess.PIPE,
+        stderr=subprocess.PIPE,
+        text=True,
+        **options,
+    )
 
 
 def finish(process):
@@ -68,7 +80,9 @@ def test_a_run_that_is_killed_again_and_again_ends_bit_for_bit_the_same(tmp_path
             time.sleep(rng.uniform(0, 0.05))
             process.send_signal(blow)
             assert "Error" not in process.communicate()[1]
-    with start("checkpoint", tmp_path / "cut", preexec_fn=lambda: resource.setrlimit(resource.RLIMIT_FSIZE, (2000, 2000))) as full:
+    with start(
+        "checkpoint", tmp_path / "cut", preexec_fn=lambda: resource.setrlimit(resource.RLIMIT_FSIZE, (2000, 2000))
+    ) as full:
         assert latest() >= 40 or "OSError" in full.communicate()[1]
     assert finish(start("checkpoint", tmp_path / "cut")) == expected
 
@@ -96,4 +110,6 @@ def test_a_run_resumes_exactly_and_only_as_itself(tmp_path, monkeypatch):
         with pytest.raises(dpr.InputError, match=f"another {what}"):
             refine(**changes)
     resumed, whole = refine(), refine(folder=None)
-    np.testing.assert_equal((resumed.weights, resumed.history, repr(resumed)), (whole.weights, whole.history, repr(whole)))
+    np.testing.assert_equal(
+        (resumed.weights, resumed.history, repr(resumed)), (whole.weights, whole.history, repr(whole))
+    )

@@ -67,7 +67,9 @@ def test_a_known_reward_is_recovered_from_demonstrations():
         update, state = optimiser.update(sampled_gradient(key, carry[0], len(shown.actions), 128, shown), carry[1])
         return (carry[0] + update, state), None
 
-    (learned, _), _ = jax.lax.scan(step, (jnp.zeros(3), optimiser.init(jnp.zeros(3))), jax.random.split(jax.random.key(0), 150))
+    (learned, _), _ = jax.lax.scan(
+        step, (jnp.zeros(3), optimiser.init(jnp.zeros(3))), jax.random.split(jax.random.key(0), 150)
+    )
     np.testing.assert_allclose(learned, truth, atol=0.1)
 
 

@@ -26,7 +26,9 @@ def run(path, observations):
     session = onnxruntime.InferenceSession(path, options)
     (given,) = session.get_inputs()
     shape, dtype = [n if isinstance(n, int) else 1 for n in given.shape], "f8" if "double" in given.type else "f4"
-    return np.array([session.run(None, {given.name: obs.reshape(shape).astype(dtype)})[0].ravel() for obs in observations])
+    return np.array(
+        [session.run(None, {given.name: obs.reshape(shape).astype(dtype)})[0].ravel() for obs in observations]
+    )
 
 
 def write(path, body, output="float[N,?] y", **stored):
@@ -34,7 +36,9 @@ def write(path, body, output="float[N,?] y", **stored):
     stored = {"W": RNG.normal(size=(4, 4)), "b": RNG.normal(size=4), **stored}
     for name, value in stored.items():
         value = np.asarray(value)
-        model.graph.initializer.append(numpy_helper.from_array(value.astype("f4") if value.dtype == float else value, name))
+        model.graph.initializer.append(
+            numpy_helper.from_array(value.astype("f4") if value.dtype == float else value, name)
+        )
     onnx.save(model, path / "model.onnx")
     return path / "model.onnx"
 
@@ -44,14 +48,25 @@ def test_every_reference_file_loads_and_its_export_keeps_its_signature(data, tmp
     assert len(files) == 23
     for file in files:
         policy = dpr.load_policy(file)
-        observations = RNG.uniform(-0.5, 0.5, (5, int(np.prod([d.dim_value or 1 for d in policy.apply.func.inputs[0].type.tensor_type.shape.dim]))))
+        observations = RNG.uniform(
+            -0.5,
+            0.5,
+            (5, int(np.prod([d.dim_value or 1 for d in policy.apply.func.inputs[0].type.tensor_type.shape.dim]))),
+        )
         if file.stem != "acc":  # onnxruntime refuses the original
-            np.testing.assert_allclose(jax.vmap(policy)(observations), run(file, observations), 1e-5, 1e-5, err_msg=file.name)
+            np.testing.assert_allclose(
+                jax.vmap(policy)(observations), run(file, observations), 1e-5, 1e-5, err_msg=file.name
+            )
         changed = policy.with_params(jax.tree.map(lambda w: 1.01 * w, policy.params))
         dpr.save_policy(changed, tmp_path / "out.onnx")
-        np.testing.assert_allclose(jax.vmap(changed)(observations), run(tmp_path / "out.onnx", observations), 1e-5, 2e-5)
+        np.testing.assert_allclose(
+            jax.vmap(changed)(observations), run(tmp_path / "out.onnx", observations), 1e-5, 2e-5
+        )
         again = dpr.load_policy(tmp_path / "out.onnx").apply.func
-        assert again.inputs == policy.apply.func.inputs and again.model.graph.output == policy.apply.func.model.graph.output
+        assert (
+            again.inputs == policy.apply.func.inputs
+            and again.model.graph.output == policy.apply.func.model.graph.output
+        )
 
 
 def test_reference_actions(data):
@@ -68,7 +83,12 @@ def test_arch_closed_loops_match_the_reference(data, name):
 
 
 def test_normalisers_and_limits_are_not_trainable(data):
-    for file, count in [("sb3/a2c_Pendulum-v1", 6), ("sb3/sac_MountainCarContinuous-v0", 6), ("arch/docking", 6), ("arch/acc", 12)]:
+    for file, count in [
+        ("sb3/a2c_Pendulum-v1", 6),
+        ("sb3/sac_MountainCarContinuous-v0", 6),
+        ("arch/docking", 6),
+        ("arch/acc", 12),
+    ]:
         assert len(dpr.load_policy(data(f"{file}.onnx")).params) == count
 
 
@@ -76,7 +96,10 @@ BODIES = [
     *(f"y = {op}(h)" for op in sorted(UNARY.keys() - {"Not", "IsNaN", "Log", "Sqrt"})),
     *(f"y = {op}(h, b)" for op in ("Add", "Sum", "Sub", "Mul", "Div", "Max", "Min", "PRelu")),
     *(f"c = {op}(h, b) y = Where(c, h, b)" for op in sorted(BINARY) if op.startswith(("Greater", "Less", "Equal"))),
-    *(f"y = {op}(h)" for op in ("LeakyRelu <alpha=0.2>", "Elu", "Selu", "Gelu", "HardSigmoid", "Softmax", "LogSoftmax")),
+    *(
+        f"y = {op}(h)"
+        for op in ("LeakyRelu <alpha=0.2>", "Elu", "Selu", "Gelu", "HardSigmoid", "Softmax", "LogSoftmax")
+    ),
     *(f"y = Reduce{op}(h, one)" for op in ("Sum", "Mean", "Max", "Min", "LogSumExp")),
     "a = Abs(h) r = Sqrt(a) p = Pow(r, b) y = Log(p)",
     "y = Gemm <alpha=0.5, beta=2.0, transB=1> (h, W, b)",
@@ -93,7 +116,9 @@ BODIES = [
 
 @pytest.mark.parametrize("body", BODIES)
 def test_operators_match_onnxruntime(body, tmp_path):
-    file = write(tmp_path, f"h = MatMul(x, W) {body}", zero=[0], one=[1], three=[3], last=[-1], K=RNG.normal(size=(2, 1, 2)))
+    file = write(
+        tmp_path, f"h = MatMul(x, W) {body}", zero=[0], one=[1], three=[3], last=[-1], K=RNG.normal(size=(2, 1, 2))
+    )
     np.testing.assert_allclose(jax.jit(jax.vmap(dpr.load_policy(file)))(OBS), run(file, OBS), 2e-4, 1e-5)
 
 

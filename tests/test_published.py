@@ -38,16 +38,25 @@ def cartpole(session, start):
         push = force * (2 * session.run(None, {"obs": np.float32(state.T)})[0].argmax(1) - 1)
         k = (push + mass * length * omega**2 * np.sin(theta)) / (1 + mass)
         alpha = (9.8 * np.sin(theta) - k * np.cos(theta)) / (length * (4 / 3 - mass * np.cos(theta) ** 2 / (1 + mass)))
-        state = state + 0.02 * ~fails * np.array([v, k - mass * length * alpha * np.cos(theta) / (1 + mass), omega, alpha])
+        state = state + 0.02 * ~fails * np.array(
+            [v, k - mass * length * alpha * np.cos(theta) / (1 + mass), omega, alpha]
+        )
         fails |= (np.abs(state[2]) > 0.2) | (np.abs(state[0]) > 2.4)
     return fails
 
 
-@pytest.mark.parametrize(("name", "plant", "rate"), [("dp_more", double_pendulum, 0.61), ("a2c_cartpole", cartpole, 0.10)])
+@pytest.mark.parametrize(
+    ("name", "plant", "rate"), [("dp_more", double_pendulum, 0.61), ("a2c_cartpole", cartpole, 0.10)]
+)
 def test_the_exported_policy_never_fails_on_a_numpy_plant(data, tmp_path, name, plant, rate):
     problem, policy = problems.load(name)
     low, high = np.float64(problem.box.low), np.float64(problem.box.high)
-    starts = np.concatenate([np.random.default_rng(1).uniform(low, high, (100_000, len(low))), [*itertools.product(*zip(low, high, strict=True))]])
+    starts = np.concatenate(
+        [
+            np.random.default_rng(1).uniform(low, high, (100_000, len(low))),
+            [*itertools.product(*zip(low, high, strict=True))],
+        ]
+    )
 
     def failures(policy, starts):
         dpr.save_policy(policy, tmp_path / "policy.onnx")

@@ -56,7 +56,12 @@ def test_new_keys_bounds_weights_and_rates_do_not_compile_again(result, caplog):
     assert len(toys.TRACES) <= 2  # the check of the action's size
 
 
-@pytest.mark.parametrize("units", [{name: scale} for name in ("signal_unit", "action_unit", "reward_unit") for scale in (1e3, 1e-3)] + [{"bonus": 10.0}], ids=str)
+@pytest.mark.parametrize(
+    "units",
+    [{name: scale} for name in ("signal_unit", "action_unit", "reward_unit") for scale in (1e3, 1e-3)]
+    + [{"bonus": 10.0}],
+    ids=str,
+)
 def test_units_change_no_outcome(result, units):
     scaled = refine(problem=toys.cart(**units))
     assert (scaled.status, scaled.num_rollouts) == (result.status, result.num_rollouts)
@@ -99,7 +104,9 @@ def test_a_failure_that_the_search_missed_reopens_the_repair():
     problem, policy = toys.cart()
     spike = dataclasses.replace(
         toys.CART,
-        init=lambda env, key: toys.CART.init(env, key) | {"v": env["v"] + 1.2 * (abs(env["x"] - 0.4137) + abs(env["v"] - 0.3) < 1e-4)},
+        init=lambda env, key: (
+            toys.CART.init(env, key) | {"v": env["v"] + 1.2 * (abs(env["x"] - 0.4137) + abs(env["v"] - 0.3) < 1e-4)}
+        ),
     )
     problem = problem.replace(system=spike, box=toys.cart(speed=0.5)[0].box)
     result = dpr.refine(0, problem, policy, QUICK, prove=True, samples=2000, return_tolerance=1.0, timeout=15)
@@ -127,7 +134,9 @@ def test_each_row_of_a_sweep_is_the_run_made_alone():
         np.testing.assert_allclose(table.policies[index].params["gain"], alone.policy.params["gain"], rtol=1e-3)
 
 
-@pytest.mark.parametrize("settings", [{"learned_reward": False, "search": "cross_entropy"}, {"gradient": "simulator"}], ids=str)
+@pytest.mark.parametrize(
+    "settings", [{"learned_reward": False, "search": "cross_entropy"}, {"gradient": "simulator"}], ids=str
+)
 def test_parts_can_be_swapped(settings):
     assert toys.cart_peak(refine(**settings).policy, *GRID).max() <= 1
 
@@ -153,11 +162,15 @@ def test_acceptance_counts_ties_the_return_floor_and_the_step_cap():
 
     def is_accepted(old, new, loss=0.0):
         scores, total = jnp.ones_like(known.outcome.scores), known.outcome.total - loss * known.scales.total
-        return acceptance.decide(Outcome(scores.at[0].set(new), total), scores.at[0].set(old), known.cases, known, config).is_accepted
+        return acceptance.decide(
+            Outcome(scores.at[0].set(new), total), scores.at[0].set(old), known.cases, known, config
+        ).is_accepted
 
     assert is_accepted(-tiny, tiny) and not is_accepted(tiny, -tiny) and not is_accepted(-1, -jnp.inf)
     assert not is_accepted(-1, 1, loss=2 * config.return_tolerance)
-    assert jnp.linalg.norm(acceptance.cap(jnp.array([30.0, 4.0]), jnp.array([3.0, 4.0]), config) - jnp.array([3, 4])) == pytest.approx(2.5)
+    assert jnp.linalg.norm(
+        acceptance.cap(jnp.array([30.0, 4.0]), jnp.array([3.0, 4.0]), config) - jnp.array([3, 4])
+    ) == pytest.approx(2.5)
 
 
 def test_gradients_through_a_repair_match_finite_differences():
@@ -182,7 +195,12 @@ def test_gradients_through_a_repair_match_finite_differences():
 
 @pytest.mark.parametrize(
     ("settings", "message"),
-    [({"entropi": 1}, "did you mean 'entropy'"), ({"noise": 0}, "noise must"), ({"rounds": 0}, "rounds must"), ({"search": "bays"}, "'bayes'")],
+    [
+        ({"entropi": 1}, "did you mean 'entropy'"),
+        ({"noise": 0}, "noise must"),
+        ({"rounds": 0}, "rounds must"),
+        ({"search": "bays"}, "'bayes'"),
+    ],
 )
 def test_bad_settings_are_named(settings, message):
     with pytest.raises(dpr.InputError, match=message):
@@ -190,6 +208,8 @@ def test_bad_settings_are_named(settings, message):
 
 
 def test_train_finds_the_best_gain():
-    system = dpr.System(lambda env, key: env["x"], lambda x, u, env: x + u, lambda x: {}, 1.0, 1, reward=lambda x, u, y: -(y**2) - u**2)
+    system = dpr.System(
+        lambda env, key: env["x"], lambda x, u, env: x + u, lambda x: {}, 1.0, 1, reward=lambda x, u, y: -(y**2) - u**2
+    )
     policy, returns = dpr.train(0, system, dpr.Box(x=(-1, 1)), dpr.Policy(jnp.multiply, 0.0), 100)
     assert policy.params == pytest.approx(-0.5, abs=0.03) and returns[-1] > returns[0]

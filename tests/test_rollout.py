@@ -20,7 +20,9 @@ def scripted(spec, **signals):
     """A problem whose one run has these signals, and whether it holds."""
     tables = {name: jnp.array(values, float) for name, values in signals.items()}
     horizon = len(next(iter(signals.values()))) - 1
-    system = dpr.System(lambda env, key: 0, lambda t, a, env: t + 1, lambda t: {n: x[t] for n, x in tables.items()}, 1, horizon)
+    system = dpr.System(
+        lambda env, key: 0, lambda t, a, env: t + 1, lambda t: {n: x[t] for n, x in tables.items()}, 1, horizon
+    )
     return dpr.Problem(system, dpr.Box(unused=(0, 0)), spec)
 
 
@@ -29,12 +31,17 @@ def holds(spec, **signals):
 
 
 @pytest.mark.parametrize("bad", [jnp.nan, jnp.inf])
-@pytest.mark.parametrize("spec", ["always (x > -1)", "eventually (x > -1)", "always[0,5] (x > -1)", "always (sqrt(t - 1) > -1)"])
+@pytest.mark.parametrize(
+    "spec", ["always (x > -1)", "eventually (x > -1)", "always[0,5] (x > -1)", "always (sqrt(t - 1) > -1)"]
+)
 def test_a_run_that_is_not_finite_is_never_safe_in_a_large_batch(spec, bad):
     system = dpr.System(
-        lambda env, key: (0, 0.0), lambda s, a, env: (s[0] + 1, jnp.where(s[0] == 500, bad if "x" in spec else 0, 0.0)),
-        lambda s: {"x": s[1], "t": s[0]}, 1.0, 999,
-    )  # fmt: skip
+        lambda env, key: (0, 0.0),
+        lambda s, a, env: (s[0] + 1, jnp.where(s[0] == 500, bad if "x" in spec else 0, 0.0)),
+        lambda s: {"x": s[1], "t": s[0]},
+        1.0,
+        999,
+    )
     problem = dpr.Problem(system, dpr.Box(a=(0, 1)), spec)
     scores = batch.outcomes(problem, None, jnp.zeros((256, 1)), jax.random.split(jax.random.key(0), 256)).score
     assert (scores == -jnp.inf).all()
@@ -53,14 +60,20 @@ def test_nan_that_leaves_the_signals_finite_is_caught(broken):
         return jnp.nan if part == broken else 1.0
 
     system = dpr.System(
-        lambda env, key: (0.0, 0.0), lambda s, action, env: (s[0] + action, value("state")), lambda s: {"x": s[0]}, 1.0, 3,
+        lambda env, key: (0.0, 0.0),
+        lambda s, action, env: (s[0] + action, value("state")),
+        lambda s: {"x": s[0]},
+        1.0,
+        3,
         observe=lambda s: jnp.full(2, value("observation")),
-    )  # fmt: skip
+    )
     policy = dpr.Policy(lambda w, obs: w * jnp.nan_to_num(obs), jnp.full(2, value("logits")), discrete=True)
     assert dpr.robustness(dpr.Problem(system, dpr.Box(a=(0, 0)), "always (x > -1)"), policy, {}) == -jnp.inf
 
 
-@pytest.mark.parametrize(("test", "is_safe"), [("p > -1", False), ("p >= -1", True), ("not p <= -1", False), ("not p < -1", True)])
+@pytest.mark.parametrize(
+    ("test", "is_safe"), [("p > -1", False), ("p >= -1", True), ("not p <= -1", False), ("not p < -1", True)]
+)
 def test_ties_follow_the_boolean_meaning(test, is_safe):
     assert dpr.robustness(scripted(f"always ({test})", p=[0, -1, 0]), None, {}) == 0
     assert holds(f"always ({test})", p=[0, -1, 0]) == is_safe
@@ -68,9 +81,14 @@ def test_ties_follow_the_boolean_meaning(test, is_safe):
 
 def test_after_done_everything_freezes():
     system = dpr.System(
-        lambda env, key: 0.0, lambda x, action, env: x + action, lambda x: {"x": x}, 1.0, 5,
-        reward=lambda x, action, following: 10.0, done=lambda x: x >= 3,
-    )  # fmt: skip
+        lambda env, key: 0.0,
+        lambda x, action, env: x + action,
+        lambda x: {"x": x},
+        1.0,
+        5,
+        reward=lambda x, action, following: 10.0,
+        done=lambda x: x >= 3,
+    )
     trace = dpr.simulate(dpr.Problem(system, dpr.Box(a=(0, 0)), "always (return < 99)"), dpr.Policy(jnp.add, 1.0), {})
     assert {name: values.tolist() for name, values in trace.signals.items()} == {
         "x": [0, 1, 3, 3, 3, 3],
@@ -81,7 +99,9 @@ def test_after_done_everything_freezes():
 
 
 def test_an_action_is_held_and_repeated_at_the_last_sample():
-    system = dpr.System(lambda env, key: 0.0, lambda x, a, env: x + a, lambda x: {"x": x}, 1.0, 5, reward=lambda *_: 1.0, hold=2)
+    system = dpr.System(
+        lambda env, key: 0.0, lambda x, a, env: x + a, lambda x: {"x": x}, 1.0, 5, reward=lambda *_: 1.0, hold=2
+    )
     trace = rollout(system, dpr.Policy(jnp.add, 1.0), {}, jax.random.key(0))
     assert trace.signals["x"].tolist() == [0, 1, 2, 5, 8, 17]
     assert trace.signals["action"].tolist() == [1, 1, 3, 3, 9, 9]
@@ -130,7 +150,9 @@ def test_a_rule_about_time_0_alone_is_pointed_out():
         toys.cart()[0].replace(spec="x < 1")
 
 
-@pytest.mark.parametrize(("bounds", "message"), [((2, 1), "low above high"), ((0, np.inf), "finite"), (3.0, "pair"), ((0, 1, 2), "pair")])
+@pytest.mark.parametrize(
+    ("bounds", "message"), [((2, 1), "low above high"), ((0, np.inf), "finite"), (3.0, "pair"), ((0, 1, 2), "pair")]
+)
 def test_bad_bounds_are_named(bounds, message):
     with pytest.raises(dpr.InputError, match=f"'mass'.*{message}"):
         dpr.Box(mass=bounds)
@@ -163,13 +185,17 @@ def test_robustness_and_its_gradients_match_numpy():
     problem, policy = toys.cart()
     value, slopes = jax.jit(jax.value_and_grad(lambda env: dpr.robustness(problem, policy, env)))({"x": 0.4, "v": 1.4})
     assert value == pytest.approx(1 - toys.cart_peak(policy, 0.4, 1.4), abs=1e-6)
-    assert slopes["v"] == pytest.approx((toys.cart_peak(policy, 0.4, 1.399) - toys.cart_peak(policy, 0.4, 1.401)) / 0.002, abs=1e-4)
+    assert slopes["v"] == pytest.approx(
+        (toys.cart_peak(policy, 0.4, 1.399) - toys.cart_peak(policy, 0.4, 1.401)) / 0.002, abs=1e-4
+    )
 
 
 def test_matrix_products_ask_for_full_precision():
     problem, policy = toys.cart()
     system = dataclasses.replace(problem.system, step=lambda s, a, env: s | {"x": jnp.ones(1) @ a})
-    lowered = jax.jit(lambda: rollout(system, policy, problem.box.env(jnp.zeros(6)), jax.random.key(0))).lower().as_text()
+    lowered = (
+        jax.jit(lambda: rollout(system, policy, problem.box.env(jnp.zeros(6)), jax.random.key(0))).lower().as_text()
+    )
     products = [line for line in lowered.splitlines() if "dot_general" in line]
     assert len(products) >= 2 and all("HIGHEST" in line for line in products)
 

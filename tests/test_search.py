@@ -25,7 +25,9 @@ def test_the_gp_matches_tensorflow_probability():
 
         def theirs(hyper):
             kernel = kernels.FeatureScaled(kernels.MaternFiveHalves(jnp.exp(hyper.amplitude)), jnp.exp(hyper.length))
-            return tfp.distributions.GaussianProcess(kernel, points[mask], observation_noise_variance=gp.noise_variance(hyper), jitter=0)
+            return tfp.distributions.GaussianProcess(
+                kernel, points[mask], observation_noise_variance=gp.noise_variance(hyper), jitter=0
+            )
 
         ours = gp.condition(hyper, points, jnp.asarray(values), mask)
         likelihood, gradient = jax.jit(jax.value_and_grad(lambda h: theirs(h).log_prob(values[mask])))(hyper)
@@ -97,7 +99,9 @@ def test_the_pure_search_runs_under_jit_and_vmap():
 
     def best(key):
         state = method.init(key, jnp.ones(3, bool), 1)
-        return falsification.run(key, method, state, lambda x, _: jnp.square(x - 0.2).sum(1)[:, None], 48, 10)[1][2].min()
+        return falsification.run(key, method, state, lambda x, _: jnp.square(x - 0.2).sum(1)[:, None], 48, 10)[1][
+            2
+        ].min()
 
     assert (jax.jit(jax.vmap(best))(jax.random.split(KEY, 3)) < 1e-3).all()
 
@@ -120,7 +124,11 @@ def test_the_budget_holds_and_every_rollout_is_counted(budget, shift):
     found = dpr.falsify(0, COUNTED.replace(box=dpr.Box(a=([shift] * 2, 2))), None, budget, stop_early=budget == 30)
     jax.effects_barrier()
     assert len(CALLS) == found.num_rollouts <= budget
-    assert found.found == (found.robustness < 0) and (shift < 0 or not found.found) and (shift > 0 or budget < 30 or found.found)
+    assert (
+        found.found == (found.robustness < 0)
+        and (shift < 0 or not found.found)
+        and (shift > 0 or budget < 30 or found.found)
+    )
     places = [tuple(example.env["a"]) for example in found.counterexamples]
     assert len(set(places)) == len(places)
 
@@ -129,13 +137,17 @@ def test_piecewise_signals():
     knots = jnp.array([1.0, 3.0, 2.0])
     assert [float(dpr.piecewise(knots, t, 0.9)) for t in (0, 0.29, 0.3, 0.6, 5)] == [1, 1, 3, 2, 2]
     times = np.linspace(-1, 7, 9)
-    np.testing.assert_allclose([dpr.piecewise(knots, t, 6, "linear") for t in times], np.interp(times, [0, 3, 6], knots), 1e-6)
+    np.testing.assert_allclose(
+        [dpr.piecewise(knots, t, 6, "linear") for t in times], np.interp(times, [0, 3, 6], knots), 1e-6
+    )
 
 
 @pytest.mark.parametrize(("name", "values"), [("CC1", (30, -251.813)), ("CC4", (2, 61.913)), ("CC5", (1, 7.023))])
 def test_chasing_cars_matches_its_description(name, values):
     envs = [{"throttle": np.full(20, throttle), "brake": np.zeros(20)} for throttle in (0, 1)]
-    np.testing.assert_allclose([dpr.robustness(problems.chasing_cars(name), None, env) for env in envs], values, atol=0.3)
+    np.testing.assert_allclose(
+        [dpr.robustness(problems.chasing_cars(name), None, env) for env in envs], values, atol=0.3
+    )
 
 
 @pytest.mark.parametrize("name", ["single_pendulum_2023", "dp_more", "airplane", "a2c_cartpole"])

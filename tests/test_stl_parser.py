@@ -10,7 +10,10 @@ from tests import formulas
 @pytest.mark.parametrize(
     ("typed", "clean"),
     [
-        ("□[0,2] (x ≥ −1 → ◇ ¬(y ≤ 2 ∧ x ≠ 0 ∨ y > 1e−3))", "G[0,2] (x >= -1 -> F not ((y <= 2 and x != 0) or y > 0.001))"),
+        (
+            "□[0,2] (x ≥ −1 → ◇ ¬(y ≤ 2 ∧ x ≠ 0 ∨ y > 1e−3))",
+            "G[0,2] (x >= -1 -> F not ((y <= 2 and x != 0) or y > 0.001))",
+        ),
         ("\ufeffalways\t(x >\u00a00 // why\r\n  && /* and\r\n why */ y < 1);\r\n", "G (x > 0 and y < 1)"),
         ("~x>0 || !(y!==1) => true", "((not (x > 0)) or (not (y != 1))) -> true"),
         ("always a -> b", "(always a) -> b"),
@@ -72,7 +75,40 @@ def test_a_signal_is_never_read_as_an_operator_or_definition(text, name):
         stl.evaluate(text, {name: [1.0], "y": [1.0]})
 
 
-WORDS = "G F U X not and -> ( ) [ ] , 0 1.5 1e999 inf ms x y = ; < >= - ^ / abs( rise( const float true ∞".split()
+WORDS = [
+    "G",
+    "F",
+    "U",
+    "X",
+    "not",
+    "and",
+    "->",
+    "(",
+    ")",
+    "[",
+    "]",
+    ",",
+    "0",
+    "1.5",
+    "1e999",
+    "inf",
+    "ms",
+    "x",
+    "y",
+    "=",
+    ";",
+    "<",
+    ">=",
+    "-",
+    "^",
+    "/",
+    "abs(",
+    "rise(",
+    "const",
+    "float",
+    "true",
+    "∞",
+]
 
 
 @settings(max_examples=1500)

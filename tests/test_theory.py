@@ -13,11 +13,16 @@ from dpr import theory
 def held_out(returns, robustness=None, weights=None):
     returns = np.array(returns, float)
     robustness = np.ones_like(returns) if robustness is None else np.array(robustness, float)
-    return theory.Sample(np.arange(len(returns))[:, None] if weights is None else np.array(weights), robustness, robustness > 0, returns)
+    return theory.Sample(
+        np.arange(len(returns))[:, None] if weights is None else np.array(weights), robustness, robustness > 0, returns
+    )
 
 
 def test_regret_is_against_the_best_safe_iterate():
-    history = {name: np.array([3.0, 2, 1]) for name in ("shortfall_before", "shortfall_after", "robustness", "robustness_after")}
+    history = {
+        name: np.array([3.0, 2, 1])
+        for name in ("shortfall_before", "shortfall_after", "robustness", "robustness_after")
+    }
     result = types.SimpleNamespace(history=history | {"is_accepted": np.array([True, False, True])})
     figures = theory.convergence(result, held_out([[9, 9], [4, 6], [3, 3]], [[1, -1], [1, 1], [1, 1]]))
     assert figures["regret"].value.tolist() == [-4, 0, 2] and figures["shortfall_before"].value.tolist() == [3, 1]
@@ -52,7 +57,14 @@ def test_the_rate_of_a_geometric_series():
 
 def test_theorem_5_fails_for_one_step_error():
     def doubling(bias):
-        return dpr.System(lambda env, key: env["x"], lambda x, u, env: 2 * x + bias, lambda x: {"x": x}, 1.0, 10, reward=lambda x, u, y: y)
+        return dpr.System(
+            lambda env, key: env["x"],
+            lambda x, u, env: 2 * x + bias,
+            lambda x: {"x": x},
+            1.0,
+            10,
+            reward=lambda x, u, y: y,
+        )
 
     problem = dpr.Problem(doubling(0.0), dpr.Box(x=(0, 1e-3)), "always (x < 9)")
     figures = theory.model_mismatch(jax.random.key(0), problem, doubling(0.01), None)

@@ -74,7 +74,9 @@ def test_a_tie_that_holds_is_proved():
     [(lambda key, a: 1e-9 * jax.random.normal(key), "random"), (lambda key, a: jax.lax.lgamma(a), "'lgamma'")],
 )
 def test_what_cannot_be_bounded_is_named(function, reason):
-    system = dpr.System(lambda env, key: (0.0, key), lambda s, u, env: (function(s[1], env["a"]), s[1]), lambda s: {"y": s[0]}, 1, 2)
+    system = dpr.System(
+        lambda env, key: (0.0, key), lambda s, u, env: (function(s[1], env["a"]), s[1]), lambda s: {"y": s[0]}, 1, 2
+    )
     verdict = dpr.verify(0, dpr.Problem(system, dpr.Box(a=(1, 2)), "always (y > -9)"), samples=1000, search=False)
     assert verdict.status == "unknown" and reason in verdict.reason
     assert verdict.failure_bound == pytest.approx(1 - 0.01**0.001)
@@ -82,17 +84,33 @@ def test_what_cannot_be_bounded_is_named(function, reason):
 
 @pytest.mark.parametrize(
     "spec",
-    ["always[0,0.5] eventually[0,0.3] (x < 0.3 or action > 0)", "always (return > -3 and (x > 0 -> once[0,0.2] reward < -0.1))",
-     "always[0.1,1] (abs(x - (prev x)) < 0.08)", "(x > -0.5) until (abs(x) < 0.1)"],
-)  # fmt: skip
+    [
+        "always[0,0.5] eventually[0,0.3] (x < 0.3 or action > 0)",
+        "always (return > -3 and (x > 0 -> once[0,0.2] reward < -0.1))",
+        "always[0.1,1] (abs(x - (prev x)) < 0.08)",
+        "(x > -0.5) until (abs(x) < 0.1)",
+    ],
+)
 def test_cell_bounds_hold_with_done_a_discrete_action_and_a_held_one(spec):
     def step(s, action, env):
-        return jnp.stack([s[0] + 0.1 * s[1], s[1] + 0.1 * (jnp.array([-1.0, 0, 1])[action] + env["wind"] * jnp.sin(s[0]))])
+        return jnp.stack(
+            [s[0] + 0.1 * s[1], s[1] + 0.1 * (jnp.array([-1.0, 0, 1])[action] + env["wind"] * jnp.sin(s[0]))]
+        )
 
-    system = dpr.System(lambda env, key: env["s"], step, lambda s: {"x": s[0]}, 0.1, 11, hold=2,
-                        reward=lambda s, a, n: -jnp.abs(n[0]), done=lambda s: s[0] > 0.9)  # fmt: skip
+    system = dpr.System(
+        lambda env, key: env["s"],
+        step,
+        lambda s: {"x": s[0]},
+        0.1,
+        11,
+        hold=2,
+        reward=lambda s, a, n: -jnp.abs(n[0]),
+        done=lambda s: s[0] > 0.9,
+    )
     problem = dpr.Problem(system, dpr.Box(s=([-1, -1], 1), wind=(0, 0.5)), spec)
-    policy = dpr.Policy(lambda w, s: w @ s + jnp.array([0, 0.2, 0]), np.array([[1, 1], [0, 0], [-1, -1.0]]), discrete=True)
+    policy = dpr.Policy(
+        lambda w, s: w @ s + jnp.array([0, 0.2, 0]), np.array([[1, 1], [0, 0], [-1, -1.0]]), discrete=True
+    )
     rng = np.random.default_rng(0)
     low, widths = rng.random((200, 3)) * 0.8, np.repeat([1e-6, 0.01, 0.05, 0.2], 50)[:, None]
     lower = prove.bounder(problem, policy)(Cells(low, low + widths))[0]
@@ -127,10 +145,14 @@ def test_nan_weights_are_falsified():
 def test_the_prover_works_in_float64_mode_too():
     with jax.enable_x64(True):
         problem, policy = toys.cart(limit=1.3)
-        assert prover_alone(problem.replace(system=dataclasses.replace(toys.CART, horizon=15)), policy).status == "proved"
+        assert (
+            prover_alone(problem.replace(system=dataclasses.replace(toys.CART, horizon=15)), policy).status == "proved"
+        )
 
 
-@pytest.mark.parametrize("name", [n if n in ("acc", "nav_standard") else pytest.param(n, marks=pytest.mark.slow) for n in arch.SAFE])
+@pytest.mark.parametrize(
+    "name", [n if n in ("acc", "nav_standard") else pytest.param(n, marks=pytest.mark.slow) for n in arch.SAFE]
+)
 def test_the_safe_arch_instances_are_proved(data, name):
     problem, policy = arch.instance(name)
     verdict = dpr.verify(0, problem, policy, timeout=600)

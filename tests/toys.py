@@ -26,7 +26,9 @@ CART = dpr.System(
     step=_step,
     signals=lambda state: {"x": state["x"] * state["signal_unit"]},
     observe=lambda state: jnp.stack([state["x"], state["v"]]),
-    reward=lambda _, action, state: state["bonus"] - state["reward_unit"] * (state["x"] ** 2 + 0.1 * state["force"] ** 2),
+    reward=lambda _, action, state: (
+        state["bonus"] - state["reward_unit"] * (state["x"] ** 2 + 0.1 * state["force"] ** 2)
+    ),
     dt=0.1,
     horizon=20,
 )

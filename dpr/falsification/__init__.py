@@ -1,7 +1,7 @@
 """Searching the unit cube for low robustness. Every method has the interface `Method`."""
 
 from dpr.errors import unknown_name
-from dpr.falsification.baselines import Corners, CrossEntropy, Halton, Uniform
+from dpr.falsification.baselines import Corners, CrossEntropy, Halton, Pulses, Uniform
 from dpr.falsification.bayes import Bayes
 from dpr.falsification.method import Method, Objective, run, step
 
@@ -22,4 +22,16 @@ def as_method(method: Method | str) -> Method:
     return METHODS[method] if isinstance(method, str) else method
 
 
-__all__ = ["METHODS", "Bayes", "Corners", "CrossEntropy", "Halton", "Method", "Objective", "Uniform", "run", "step"]
+__all__ = [
+    "METHODS",
+    "Bayes",
+    "Corners",
+    "CrossEntropy",
+    "Halton",
+    "Method",
+    "Objective",
+    "Pulses",
+    "Uniform",
+    "run",
+    "step",
+]

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -59,7 +60,7 @@ def choose(
         factor = jnp.linalg.cholesky(covariance + 10 * noise * jnp.eye(len(pool)))
         draws = jax.random.normal(key, draws.shape) @ factor.T
 
-    def pick(carry: tuple[jax.Array, ...], draw: jax.Array) -> tuple[tuple[jax.Array, ...], jax.Array]:
+    def pick(carry: Any, draw: jax.Array) -> tuple[Any, jax.Array]:
         covariance, is_new, best = carry
         spread = jnp.sqrt(jnp.maximum(jnp.diag(covariance), 0.05 * noise))
         value = -(mean + draw) if acquisition is None else acquisition(mean, spread, best)

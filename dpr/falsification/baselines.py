@@ -1,4 +1,4 @@
-"""Search methods with no model: uniform, Halton, corners and cross-entropy."""
+"""Search methods with no model: uniform, Halton, corners, pulses and cross-entropy."""
 
 import dataclasses
 import itertools
@@ -13,7 +13,7 @@ import numpy as np
 class DesignState(NamedTuple):
     is_free: jax.Array  # [D]
     offset: jax.Array  # [D] a random point that shifts the whole design
-    count: jax.Array  # points proposed so far
+    position: jax.Array  # points proposed so far
 
 
 class _Design:
@@ -23,7 +23,9 @@ class _Design:
         return DesignState(is_free, jax.random.uniform(key, is_free.shape), jnp.zeros((), int))
 
     def ask(self, key: jax.Array, state: DesignState, count: int) -> tuple[DesignState, jax.Array]:
-        return state._replace(count=state.count + count), self.points(key, state, state.count + jnp.arange(count))
+        return state._replace(position=state.position + count), self.points(
+            key, state, state.position + jnp.arange(count)
+        )
 
     def tell(self, state: DesignState, points: jax.Array, scores: jax.Array) -> DesignState:
         return state
@@ -71,6 +73,22 @@ class Corners(_Design):
         listed = (code >> jnp.minimum(rank, 31).astype(jnp.uint32) & 1) != (state.offset[None] > 0.5)
         drawn = jax.random.bernoulli(key, shape=listed.shape)
         return jnp.where(state.is_free.sum() <= 20, listed, drawn).astype(float)
+
+
+@dataclasses.dataclass(frozen=True)
+class Pulses(_Design):
+    """Each array of the box rests at one of its bounds, but for a few entries, which are uniform.
+
+    A disturbance of many pieces averages out under uniform or corner sampling. Failures often need it sustained.
+    """
+
+    sizes: tuple[int, ...]  # of the arrays, in order
+
+    def points(self, key: jax.Array, state: DesignState, indices: jax.Array) -> jax.Array:
+        owner = np.repeat(np.arange(len(self.sizes)), self.sizes)
+        value, chance, side, density = jax.random.uniform(key, (4, len(indices), len(owner)))
+        is_moved = chance < np.array(self.sizes, np.float32)[owner][None] ** -density[:, owner] / 2
+        return jnp.where(is_moved, value, side[:, owner] < 0.5)
 
 
 class CrossEntropyState(NamedTuple):

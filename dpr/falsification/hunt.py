@@ -59,7 +59,11 @@ def hunt(
         failures += ((scores < 0).any(1) & ~is_corner).sum()
         return spent + chunk, failures, jax.tree.map(lambda x: x[rows], seen)
 
-    empty = (jnp.zeros((_KEPT, len(is_free))), jnp.zeros((_KEPT, 2), jnp.uint32), jnp.full((_KEPT, len(units)), jnp.inf, float))
+    empty = (
+        jnp.zeros((_KEPT, len(is_free))),
+        jnp.zeros((_KEPT, 2), jnp.uint32),
+        jnp.full((_KEPT, len(units)), jnp.inf, float),
+    )
     zero = jnp.zeros((), int)
     spent, failures, kept = jax.lax.while_loop(lambda c: (c[0] < quota) & (c[1] < ENOUGH), screen, (zero, zero, empty))
 

@@ -15,6 +15,8 @@ Objective = Callable[[jax.Array, jax.Array], jax.Array]
 class Method(Protocol):
     """Proposes points and learns from their scores. It must be hashable, and its state a pytree."""
 
+    def __hash__(self) -> int: ...
+
     def init(self, key: jax.Array, is_free: jax.Array, num_clauses: int) -> Any:
         """`is_free` [D] marks the coordinates that the box does not fix."""
 

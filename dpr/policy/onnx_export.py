@@ -5,7 +5,7 @@ tensor with a batch axis in front.
 """
 
 import string
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 import jax
@@ -67,7 +67,7 @@ class _Writer:
         self.nodes.append(helper.make_node(op, [self.tensor(arg) for arg in args], [name], **attributes))
         return name
 
-    def reshape(self, x: str, shape: Sequence[Any]) -> str:
+    def reshape(self, x: str, shape: Iterable[Any]) -> str:
         return self.node("Reshape", x, np.array([-1, *shape], np.int64))
 
     def slice(self, x: str, starts: Any, stops: Any, axes: Any, strides: Any) -> str:
@@ -78,7 +78,9 @@ class _Writer:
         values = dict(zip([*jaxpr.constvars, *jaxpr.invars], [*closed.consts, *args], strict=True))
 
         def read(var: Any) -> Any:
-            return np.asarray(var.val, var.aval.dtype) if isinstance(var, core.Literal) else values[var]
+            return (
+                np.asarray(var.val, getattr(var.aval, "dtype", None)) if isinstance(var, core.Literal) else values[var]
+            )
 
         for eqn in jaxpr.eqns:
             inputs = [read(var) for var in eqn.invars]
@@ -160,7 +162,9 @@ class _Writer:
         is_batched = [isinstance(arg, str) for arg in args]
         if is_batched == [True, False] and avals[1].ndim == 2 and (*left, *right) == (avals[0].ndim - 1, 0):
             return self.node("MatMul", *args)
-        letters = [list(string.ascii_lowercase[start : start + aval.ndim]) for start, aval in zip((0, 12), avals, strict=True)]
+        letters = [
+            list(string.ascii_lowercase[start : start + aval.ndim]) for start, aval in zip((0, 12), avals, strict=True)
+        ]
         for i, j in zip(left, right, strict=True):
             letters[1][j] = letters[0][i]
         free = "".join(c for side, other in (letters, letters[::-1]) for c in side if c not in other)

@@ -25,7 +25,9 @@ class Policy:
     -3.0
     """
 
-    def __init__(self, apply: Callable[[Any, Any], Any], params: Any, discrete: bool = False, example: Any = None) -> None:
+    def __init__(
+        self, apply: Callable[[Any, Any], Any], params: Any, discrete: bool = False, example: Any = None
+    ) -> None:
         if not callable(apply):
             raise InputError(f"Policy(apply, params) takes the function first, not a {type(apply).__name__}")
         self.apply = apply if isinstance(apply, jax.tree_util.Partial) else jax.tree_util.Partial(apply)
@@ -41,7 +43,8 @@ class Policy:
     @classmethod
     def tree_unflatten(cls, static: Any, children: Any) -> Policy:
         policy = object.__new__(cls)
-        (policy.apply, policy.params), policy.discrete = children, static[0]
+        policy.apply, policy.params = children[0], children[1]
+        policy.discrete = static[0]
         policy.example = jax.tree.unflatten(*static[1:])
         return policy
 

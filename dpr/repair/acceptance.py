@@ -34,7 +34,9 @@ def cap(params: Any, incumbent: Any, config: Config) -> Any:
     return optax.tree.add(incumbent, optax.projections.projection_l2_ball(step, limit))
 
 
-def decide(candidate: Outcome, incumbent: jax.Array, cases: Cases, reference: Reference, config: Config, allowance: Any = 1.0) -> Decision:
+def decide(
+    candidate: Outcome, incumbent: jax.Array, cases: Cases, reference: Reference, config: Config, allowance: Any = 1.0
+) -> Decision:
     """`incumbent` has the current policy's scores on the same cases, which start with the reference's."""
     before, after = (shortfalls(scores, cases, reference).mean() for scores in (incumbent, candidate.scores))
     inside = slice(config.sample)

@@ -41,7 +41,11 @@ class Steps(NamedTuple):
         counts = jnp.cumsum(wanted, dtype=int)
         stride = jnp.maximum(counts[-1] / limit, 1)
         ranks = (stride * (jnp.arange(limit) + 0.999 * jax.random.uniform(key))).astype(int)
-        rows = jnp.zeros(len(wanted), int).at[jnp.where(wanted, counts - 1, len(wanted))].set(jnp.arange(len(wanted)), mode="drop")
+        rows = (
+            jnp.zeros(len(wanted), int)
+            .at[jnp.where(wanted, counts - 1, len(wanted))]
+            .set(jnp.arange(len(wanted)), mode="drop")
+        )
         return cls(rows.at[ranks].get(mode="clip"), stride * (ranks < counts[-1]))
 
     def take(self, tree: Any) -> Any:
@@ -101,7 +105,8 @@ def explore(
         decisions, rewards, noise = jax.vmap(_zero_unless)(is_live, (trace.decisions, trace.rewards, noise))
         return trace._replace(decisions=decisions, rewards=rewards, is_live=is_live), decisions.raw + noise
 
-    runs = Explored(*batch.vmap(run, mesh)(envs, keys, noise), scale)
+    traces, noisy = batch.vmap(run, mesh)(envs, keys, noise)
+    runs = Explored(traces, noisy, scale)
     return jax.tree.map(lambda x: x.reshape(-1, size, *x.shape[1:]), runs)
 
 

@@ -40,7 +40,7 @@ class Reward:
 
     def along(self, observations: Any, actions: jax.Array, steps: Steps, shape: tuple[int, ...]) -> jax.Array:
         """[G, S, N] terms that sum to R along each run. Dividing by √N gives R a similar range at any horizon."""
-        values = jax.vmap(self)(*steps.take((observations, actions)), steps.rows % shape[2] / shape[2])
+        values = jax.vmap(self)(steps.take(observations), steps.take(actions), steps.rows % shape[2] / shape[2])
         return steps.spread(values, shape) / shape[2] ** 0.5
 
 

@@ -38,7 +38,9 @@ def to_go(rewards: jax.Array, discount: Any = 1.0) -> jax.Array:
     return jnp.moveaxis(sums[1], 0, -1)
 
 
-def score_gradient(policy: Policy, runs: Explored, steps: Steps, advantages: jax.Array, entropy: Any) -> tuple[Any, Any]:
+def score_gradient(
+    policy: Policy, runs: Explored, steps: Steps, advantages: jax.Array, entropy: Any
+) -> tuple[Any, Any]:
     """The gradient of E[advantage] + λ H(π), in the weights and in the logarithm of the noise's scale."""
     decisions, shape = runs.trace.decisions, runs.trace.is_live.shape
     categorical = is_categorical(decisions.raw, decisions.action)
@@ -50,7 +52,8 @@ def score_gradient(policy: Policy, runs: Explored, steps: Steps, advantages: jax
         return advantage * log_prob(raw, scale, noisy, categorical) + entropy * spread
 
     def objective(params: Any, log_scale: jax.Array) -> jax.Array:
-        terms = jax.vmap(functools.partial(term, params, log_scale))(*steps.take((decisions.obs, runs.noisy, advantages)), scales)
+        obs, noisy, advantage = steps.take((decisions.obs, runs.noisy, advantages))
+        terms = jax.vmap(functools.partial(term, params, log_scale))(obs, noisy, advantage, scales)
         return (terms * steps.weights).sum() / jnp.maximum(steps.weights.sum(), 1)
 
     return jax.grad(objective, (0, 1))(policy.params, jnp.zeros(()))

@@ -59,7 +59,9 @@ def measure(key: jax.Array, problem: Problem, policy: Policy, config: Config) ->
     def run(point: jax.Array, key: jax.Array, phase: jax.Array) -> tuple[Outcome, Any]:
         trace = rollout(problem.system, policy, problem.box.env(point), key)
         times = ((jnp.arange(_STATES_PER_RUN) + phase) / _STATES_PER_RUN) ** 2  # early states vary most
-        return judge(problem, trace), jax.tree.map(lambda x: x[(times * trace.is_live.sum()).astype(int)], trace.decisions)
+        return judge(problem, trace), jax.tree.map(
+            lambda x: x[(times * trace.is_live.sum()).astype(int)], trace.decisions
+        )
 
     outcome, decisions = batch.chunked(run, chunk, config.mesh)(points, keys, jnp.arange(2 * count) * 0.618034 % 1)
     obs, raw, action = jax.tree.map(lambda x: x.reshape(-1, *x.shape[2:]), decisions)
@@ -68,7 +70,7 @@ def measure(key: jax.Array, problem: Problem, policy: Policy, config: Config) ->
     is_typical = jnp.repeat(is_inside & is_finite, _STATES_PER_RUN)
     spread = moments(raw - raw.mean(-1, keepdims=True) if num_choices else raw, is_typical).spread
     scales = Scales(
-        features=moments(jax.vmap(lambda *args: features(*args, num_choices))(obs, action), is_typical),
+        features=moments(jax.vmap(lambda o, a: features(o, a, num_choices))(obs, action), is_typical),
         raw=jnp.full_like(spread, spread.mean()) if num_choices else spread,
         score=score_units(outcome.scores[:count]),
         total=root(outcome.total.var(where=is_inside & is_finite)),

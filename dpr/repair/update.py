@@ -57,7 +57,10 @@ def improve(
     def one(state: RepairState, key: jax.Array) -> tuple[RepairState, None]:
         pick_key, point_key, run_key, update_key = jax.random.split(key, 4)
         rows = jax.random.choice(pick_key, len(urgency), (count - count // 4,), p=urgency + 1e-9)
-        points, keys = jax.random.uniform(point_key, (count // 4, problem.box.dim)), jax.random.split(run_key, count // 4)
+        points, keys = (
+            jax.random.uniform(point_key, (count // 4, problem.box.dim)),
+            jax.random.split(run_key, count // 4),
+        )
         fresh = Cases(points, jax.random.key_data(keys), targets(problem, points, keys, reference.scales, config))
         cases = jax.tree.map(lambda old, new: jnp.concatenate([old[rows], new]), known, fresh)
         return update(update_key, problem, policy, state, cases, reference, config, demonstrations), None
@@ -122,7 +125,9 @@ def update(
     rows = jax.random.randint(anchor_key, (policy_step.STATES,), 0, len(reference.anchor.weight))
     anchor = jax.tree.map(lambda x: x[rows], reference.anchor)
     observations = policy_step.visited(state_key, runs, steps)
-    params = policy_step.step(step_key, policy, gradient, observations, scales.raw, config.step_size, anchor, config.anchor)
+    params = policy_step.step(
+        step_key, policy, gradient, observations, scales.raw, config.step_size, anchor, config.anchor
+    )
     log_noise = jnp.clip(state.log_noise + 0.5 * jnp.tanh(noise_gradient), -2, 1.5)
     return state._replace(params=params, momentum=momentum, log_noise=log_noise)
 
@@ -159,7 +164,9 @@ def reward_loss(
         observations, actions, is_shown = jax.tree.map(lambda x: x[:, None], shown[1:])
         given = reward.along(observations, actions, Steps(jnp.arange(is_shown.size), is_shown.ravel()), is_shown.shape)
         run = jax.vmap(lambda raw, scale, noisy: log_prob(raw, scale, noisy, reward.num_choices > 0), (0, None, 0))
-        log_pi = (jax.vmap(jax.vmap(run))(decisions.raw[last], runs.scale[last], runs.noisy[last]) * is_live[last]).sum(2)
+        log_pi = (jax.vmap(jax.vmap(run))(decisions.raw[last], runs.scale[last], runs.noisy[last]) * is_live[last]).sum(
+            2
+        )
         # The demonstration counts as one more sample of average weight, so that the loss has a floor.
         log_pi = jnp.concatenate([log_pi, -jax.nn.logmeanexp(-log_pi, axis=1, keepdims=True)], 1)
         sampled = jnp.concatenate([totals[last], given.sum(2)], 1)
@@ -167,10 +174,14 @@ def reward_loss(
     return losses.mean(), rewards
 
 
-def _fit_reward(state: RepairState, runs: Explored, steps: Steps, merit: jax.Array, shown: Any) -> tuple[RepairState, jax.Array]:
+def _fit_reward(
+    state: RepairState, runs: Explored, steps: Steps, merit: jax.Array, shown: Any
+) -> tuple[RepairState, jax.Array]:
     def descend(carry: tuple[Any, Any], _: None) -> tuple[tuple[Any, Any], jax.Array]:
         params, fit = carry
-        objective = jax.grad(lambda p: reward_loss(dataclasses.replace(state.reward, params=p), runs, steps, merit, shown), has_aux=True)
+        objective = jax.grad(
+            lambda p: reward_loss(dataclasses.replace(state.reward, params=p), runs, steps, merit, shown), has_aux=True
+        )
         gradient, rewards = objective(params)
         change, fit = irl.OPTIMISER.update(gradient, fit)
         return (optax.apply_updates(params, change), fit), rewards

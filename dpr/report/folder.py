@@ -51,13 +51,17 @@ def save_run(result: record.Result, folder: str | os.PathLike[str], **origin: An
         save_policy(result.original, folder / "original.onnx")
         if isinstance(result.policy.apply.func, brax_checkpoint.Network) and not (folder / "brax").exists():
             save_policy(result.policy, folder / "brax")
-    verdict = result.verdict if isinstance(result, Refinement) else None if isinstance(result, Falsification) else result
+    verdict = (
+        result.verdict if isinstance(result, Refinement) else None if isinstance(result, Falsification) else result
+    )
     if verdict is not None:
         np.savez_compressed(folder / "cells.npz", proved=verdict.proof.proved, undecided=verdict.proof.undecided)
     data = record.record(result, {"discrete": bool(policy and policy.discrete), **origin})
     (folder / "report.html").write_text(page.render(result, data), encoding="utf-8")
     with tempfile.TemporaryDirectory(dir=folder) as scratch:
-        (draft := Path(scratch, "report.json")).write_text(json.dumps(data, indent=1, allow_nan=False), encoding="utf-8")
+        (draft := Path(scratch, "report.json")).write_text(
+            json.dumps(data, indent=1, allow_nan=False), encoding="utf-8"
+        )
         draft.replace(folder / "report.json")
     return folder
 
@@ -82,7 +86,9 @@ def load_run(folder: str | os.PathLike[str]) -> Run:
             raise InputError(f"'{file}' has format {report['format']}; this dpr reads up to {record.FORMAT}")
         paths = [folder / name for name in ("policy.onnx", "original.onnx")]
         policies = {path.name: load_policy(path, report["discrete"]) for path in paths if path.exists()}
-        examples = [(policies.get(entry["policy"]), record.counterexample(entry)) for entry in report["counterexamples"]]
+        examples = [
+            (policies.get(entry["policy"]), record.counterexample(entry)) for entry in report["counterexamples"]
+        ]
         cells = None
         if report.get("verdict"):
             with open(folder / "cells.npz", "rb") as stream, np.load(stream, allow_pickle=False) as saved:

@@ -28,6 +28,7 @@ def render(result: Result, data: dict[str, Any]) -> str:
 
 def _pictures(result: Result) -> Iterator[tuple[str, Callable[..., Any]]]:
     problem, bind = result.problem, functools.partial
+    first: Any
     if isinstance(result, Refinement):
         examples, verdict, first = result.counterexamples, result.verdict, result.original
         yield "Robustness by round", bind(plot.history, result)

@@ -38,7 +38,13 @@ def history(result: Refinement, quantity: str = "robustness", ax: Axes | None = 
         ax.set_ylabel("lowest known robustness")
     elif quantity == "return":
         kept = rows["is_accepted"]
-        ax.plot([0, *rows["round"][kept] + 1], [result.first_return, *rows["mean_return"][kept]], "o-", color=BLUE, label="accepted")
+        ax.plot(
+            [0, *rows["round"][kept] + 1],
+            [result.first_return, *rows["mean_return"][kept]],
+            "o-",
+            color=BLUE,
+            label="accepted",
+        )
         ax.plot(rows["round"][~kept] + 1, rows["mean_return"][~kept], "x", color=GREY, label="rejected")
         ax.set_ylabel("mean return")
         ax.legend()

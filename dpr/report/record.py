@@ -69,17 +69,26 @@ def record(result: Result, origin: dict[str, Any]) -> dict[str, Any]:
 
 
 def _examples(examples: Any, policy: str = "policy.onnx") -> list[dict[str, Any]]:
-    return [{"policy": policy, "env": e.env, "key": jax.random.key_data(e.key), "robustness": e.robustness} for e in examples]
+    return [
+        {"policy": policy, "env": e.env, "key": jax.random.key_data(e.key), "robustness": e.robustness}
+        for e in examples
+    ]
 
 
 def counterexample(entry: dict[str, Any]) -> Counterexample:
     """The inverse of one entry of "counterexamples"."""
     env = {name: np.asarray(value) for name, value in entry["env"].items()}
-    return Counterexample(env, jax.random.wrap_key_data(np.array(entry["key"], np.uint32)), float(entry["robustness"]))
+    return Counterexample(
+        env, jax.random.wrap_key_data(jax.numpy.array(entry["key"], np.uint32)), float(entry["robustness"])
+    )
 
 
 def _verdict(verdict: Verdict) -> dict[str, Any]:
-    fields = {name: value for name, value in vars(verdict).items() if name not in ("proof", "problem", "policy", "counterexample")}
+    fields = {
+        name: value
+        for name, value in vars(verdict).items()
+        if name not in ("proof", "problem", "policy", "counterexample")
+    }
     counts = {"proved_cells": len(verdict.proof.proved.low), "undecided_cells": len(verdict.proof.undecided.low)}
     return fields | counts
 

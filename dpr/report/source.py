@@ -70,5 +70,7 @@ def _import(file: Path, name: str) -> tuple[Problem, Any]:
         raise InputError(f"'{file}' fails: {one_line(error)}") from error
     pair = value if isinstance(value, tuple | list) else (value, None)
     if len(pair) != 2 or not isinstance(pair[0], Problem):
-        raise InputError(f"'{name}' in '{file}' must be a Problem or a (problem, policy) pair, not a {type(value).__name__}")
+        raise InputError(
+            f"'{name}' in '{file}' must be a Problem or a (problem, policy) pair, not a {type(value).__name__}"
+        )
     return pair[0], pair[1]

@@ -26,9 +26,7 @@ class Violation:
         return f"'{self.clause}' fails {amount} at t = {self.time:g} s (failing from {start:g} to {end:g} s)"
 
 
-def explain(
-    formula: Formula | str, signals: Signals, dt: float = 1.0, *, is_closed: bool = False
-) -> list[Violation]:
+def explain(formula: Formula | str, signals: Signals, dt: float = 1.0, *, is_closed: bool = False) -> list[Violation]:
     """The clauses that fail on this trace, worst first. `is_closed` treats its end as a `Problem` does.
 
     >>> print(explain("always (x < 2 and x > 0)", {"x": [1.0, 3.0, 4.0, 1.0]})[0])

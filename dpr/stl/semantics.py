@@ -16,9 +16,7 @@ from dpr.stl.predicates import Signals, break_ties, check_names, margin, nested
 from dpr.stl.traversal import Traversal, reach
 
 
-def monitor(
-    signals: Signals, dt: float, algebra: Algebra, *, is_closed: bool = False, ties: bool = False
-) -> Traversal:
+def monitor(signals: Signals, dt: float, algebra: Algebra, *, is_closed: bool = False, ties: bool = False) -> Traversal:
     """A traversal of this trace. With `ties` no value is 0, and its sign is the Boolean verdict."""
     length = len(next(iter(signals.values())))
     dtype = jnp.result_type(*signals.values(), float, jnp.float32)

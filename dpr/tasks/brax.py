@@ -14,7 +14,9 @@ from dpr.errors import InputError, unknown_name
 from dpr.problem import Env, System
 
 _MASS = {"mjx": ("body_mass", "body_inertia"), "brax": ("link.inertia.mass", "link.inertia.i")}
-_FIELDS = {  # the fields that each parameter multiplies: MJX reads MuJoCo's, and the other back ends Brax's
+_FIELDS: dict[
+    str, Mapping[str, tuple[str, ...]]
+] = {  # the fields that each parameter multiplies: MJX reads MuJoCo's, and the other back ends Brax's
     "mass": _MASS,
     "friction": {"mjx": ("geom_friction", "pair_friction"), "brax": ("geom_friction", "pair_friction")},
     "gravity": {"mjx": ("opt.gravity",), "brax": ("gravity",)},
@@ -88,7 +90,9 @@ def from_brax(environment: Any, horizon: int, *, backend: str = "mjx", **options
 
     def signals(state: BraxState) -> Mapping[str, jax.Array]:
         joints, places = (state.physics.q, state.physics.qd), state.physics.x.pos
-        links = {f"{name}_{axis}": places[i, j] for i, name in enumerate(base.sys.link_names) for j, axis in enumerate("xyz")}
+        links = {
+            f"{name}_{axis}": places[i, j] for i, name in enumerate(base.sys.link_names) for j, axis in enumerate("xyz")
+        }
         return links | {name: joints[part][index] for name, (part, index) in starts.items()}
 
     return System(

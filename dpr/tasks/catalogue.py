@@ -47,7 +47,14 @@ RECIPES = {
         lambda: classic.cartpole,
         "always (abs(theta) <= 0.2 and abs(x) <= 2.4)",
         _CART_START,
-        {"x": (-1, 1), "v": (-0.5, 0.5), "omega": (-0.3, 0.3), "mass": (0.05, 0.15), "length": (0.4, 0.6), "force": (8, 12)},
+        {
+            "x": (-1, 1),
+            "v": (-0.5, 0.5),
+            "omega": (-0.3, 0.3),
+            "mass": (0.05, 0.15),
+            "length": (0.4, 0.6),
+            "force": (8, 12),
+        },
     ),
     "mountain_car": Recipe(
         lambda: classic.mountain_car,

@@ -50,7 +50,9 @@ class Form:
         low, high = self.centre - self.spread, self.centre + self.spread
         if self.limits is None:
             return low, high
-        return jnp.where(self.limits[0] > low, self.limits[0], low), jnp.where(self.limits[1] < high, self.limits[1], high)
+        return jnp.where(self.limits[0] > low, self.limits[0], low), jnp.where(
+            self.limits[1] < high, self.limits[1], high
+        )
 
 
 def total(rows: jax.Array) -> jax.Array:
@@ -142,7 +144,10 @@ def within(form: Form, dtype: Any) -> Form:
     radius = jnp.where(form.radius < SLACK * min(float(jnp.finfo(dtype).max), 1e150) / 4, form.radius + tiny, jnp.nan)
     if limits is not None:
         low, high = limits
-        limits = (jnp.where(jnp.abs(low) < tiny, -tiny * (low < 0), low), jnp.where(jnp.abs(high) < tiny, tiny * (high > 0), high))
+        limits = (
+            jnp.where(jnp.abs(low) < tiny, -tiny * (low < 0), low),
+            jnp.where(jnp.abs(high) < tiny, tiny * (high > 0), high),
+        )
     return Form(form.rows, radius, limits)
 
 

@@ -44,7 +44,9 @@ def multiply(x: Any, y: Any) -> Form:
     else:
         a, b = x.rows[1:] * y.spread[None], y.rows[1:] * x.spread[None]
         own, area = x.radius * y.spread + y.radius * x.spread, x.spread * y.spread
-        above, below = (jnp.minimum(jnp.square((total(jnp.abs(s)) + own) / (2 * area + 1e-300)), 1) for s in (a + b, a - b))
+        above, below = (
+            jnp.minimum(jnp.square((total(jnp.abs(s)) + own) / (2 * area + 1e-300)), 1) for s in (a + b, a - b)
+        )
         middle = x.centre * y.centre
         slack = 2 * SLACK * (jnp.abs(x.centre) + x.spread) * (jnp.abs(y.centre) + y.spread)
         result = combine([(y.centre, x), (x.centre, y)], -middle - below * area - slack, above * area - middle + slack)

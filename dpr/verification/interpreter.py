@@ -59,7 +59,7 @@ class Interpreter:
         def read(var: Any) -> Any:
             if not isinstance(var, core.Literal):
                 return values[var]
-            value = np.asarray(var.val, var.aval.dtype)
+            value = np.asarray(var.val, getattr(var.aval, "dtype", None))
             return self._known.setdefault((value.dtype, value.shape, value.tobytes()), (None, value))[1]
 
         for eqn in jaxpr.eqns:
@@ -84,7 +84,12 @@ class Interpreter:
 
     def _primitive(self, step: "_Step", args: list[Any]) -> Sequence[Any]:
         eqn, name = step.eqn, step.eqn.primitive.name
-        rounds = any(_is_real(var.aval) for var in eqn.outvars) and name not in (*rules.MOVES, "select_n", "iota", "neg")
+        rounds = any(_is_real(var.aval) for var in eqn.outvars) and name not in (
+            *rules.MOVES,
+            "select_n",
+            "iota",
+            "neg",
+        )
         if name == "convert_element_type":  # a constant that is stored in a narrower type takes that type's value
             rounds = False
         if not any(isinstance(arg, Form) for arg in args) and not rounds and "callback" not in name:

@@ -31,7 +31,12 @@ def bounds(value: Any) -> Bounds:
 
 
 def traversal(
-    formula: Formula, known: Mapping[int, Bounds], signals: Mapping[str, Bounds], example: Any, dt: float, is_closed: bool
+    formula: Formula,
+    known: Mapping[int, Bounds],
+    signals: Mapping[str, Bounds],
+    example: Any,
+    dt: float,
+    is_closed: bool,
 ) -> Traversal:
     """A traversal whose values are lower bounds, with ties broken.
 
@@ -61,7 +66,9 @@ def traversal(
 
         def enclose(sample: Any, inner: Any, traced: Any = traced, predicate: Formula = predicate) -> Bounds:
             forms = [affine.interval(*pair) for pair in [*(sample[name] for name in sorted(sample)), *inner]]
-            constants = [jnp.asarray(x, aval.dtype) for x, aval in zip(jax.tree.leaves(predicate), traced.in_avals, strict=False)]
+            constants = [
+                jnp.asarray(x, aval.dtype) for x, aval in zip(jax.tree.leaves(predicate), traced.in_avals, strict=False)
+            ]
             return bounds(Interpreter(1)(traced, *constants, *forms)[0])
 
         found[predicate] = jax.vmap(enclose)(dict(signals), inner)
@@ -71,7 +78,9 @@ def traversal(
 def robustness_bounds(formula: Formula | str, low: Mapping[str, Any], high: Mapping[str, Any], dt: float = 1.0) -> Any:
     """Lower and upper bounds on the robustness at each sample, over all traces between `low` and `high`."""
     formula, low = prepare(formula, low, dt)
-    if low.keys() != high.keys() or any(jnp.shape(jnp.asarray(high[n])) != x.shape or (x > jnp.asarray(high[n])).any() for n, x in low.items()):
+    if low.keys() != high.keys() or any(
+        jnp.shape(jnp.asarray(high[n])) != x.shape or (x > jnp.asarray(high[n])).any() for n, x in low.items()
+    ):
         raise InputError("low and high need the same signals and shapes, with low at most high")
     ends = {name: (x, jnp.asarray(high[name])) for name, x in low.items()}
     example = {name: jax.ShapeDtypeStruct(x.shape[1:], jnp.result_type(*ends[name])) for name, x in low.items()}

@@ -60,10 +60,14 @@ class Reach:
         system = self.system = problem.system
         self.free, values = free, problem.box.low
         unpack = problem.box.unpack
-        self.start = Traced(lambda p, v, key: rollout.start(system, p, unpack(v), key), policy, values, jax.random.key(0))
+        self.start = Traced(
+            lambda p, v, key: rollout.start(system, p, unpack(v), key), policy, values, jax.random.key(0)
+        )
         run = self.start.shapes
         self.decide = Traced(lambda p, state: rollout.decide(system, p, state), policy, run.state)
-        self.move = Traced(lambda r, a, v: rollout.move(system, r, a, unpack(v)), run, self.decide.shapes.action, values)
+        self.move = Traced(
+            lambda r, a, v: rollout.move(system, r, a, unpack(v)), run, self.decide.shapes.action, values
+        )
 
         def observe(spec: Any, now: rollout.Run, following: rollout.Run) -> Any:
             signals, parts = rollout.sample(system, now, following), intervals.all_predicates(spec)
@@ -77,13 +81,15 @@ class Reach:
         self.num_rows = len(free) + 8 + max(min(8 * size, 256), 2 * size)
 
     def __call__(self, problem: Problem, policy: Policy | None, low: jax.Array, high: jax.Array) -> tuple[Any, Any]:
-        """For the cell between two points of the unit cube: a lower bound on the score, and [D] the blame for its slack.
+        """For the cell between two points of the unit cube: a lower bound on the score, and [D] blame for its slack.
 
         The bound is -inf if a run may not be finite.
         """
         system, count = self.system, self.num_rows
         if self.num_equations > MAX_EQUATIONS:
-            raise NotImplementedError(f"a step has {self.num_equations:,} operations; the prover's limit is {MAX_EQUATIONS:,}")
+            raise NotImplementedError(
+                f"a step has {self.num_equations:,} operations; the prover's limit is {MAX_EQUATIONS:,}"
+            )
         values = self._conditions(problem, low, high)
         first = self.start(Interpreter(count), policy, values, RANDOM)
         first = self._reduced(_map(lambda x: affine.widen(x, count), first))
@@ -93,7 +99,9 @@ class Reach:
             decision = self.decide(Interpreter(count, names_errors=True), policy, run.state)
             action, rows = decision.action, count
             if isinstance(action, Form):  # one symbol for each action, shared by all the steps that hold it
-                action = affine.name_errors(affine.forget(affine.widen(action, max(count, len(action.rows))), count), count)
+                action = affine.name_errors(
+                    affine.forget(affine.widen(action, max(count, len(action.rows))), count), count
+                )
                 rows = len(action.rows)
 
             def step(now: rollout.Run, is_due: Any) -> tuple[rollout.Run, Any]:
@@ -109,7 +117,11 @@ class Reach:
                 samples = jax.tree.map(lambda x: x[None], samples)
             else:
                 following, samples = scan(step, run, is_due, system.hold, rows)
-            return self._reduced(following), (samples, _is_finite(decision), jnp.stack([self._blame(following.state), self._blame(decision.raw)]))
+            return self._reduced(following), (
+                samples,
+                _is_finite(decision),
+                jnp.stack([self._blame(following.state), self._blame(decision.raw)]),
+            )
 
         last, (samples, is_decided, blame) = scan(period, first, is_due, len(is_due), count)
         final = self._sample(Interpreter(count), problem, last, last)
@@ -146,7 +158,9 @@ class Reach:
         signals, margins = self.observe(interpreter, problem.spec, now, following)
         values = [margins[i] for i in sorted(margins)]
         bounds = tuple(jnp.stack(side) for side in zip(*map(intervals.bounds, values), strict=True))
-        numbers = jax.tree.map(lambda shape, x: x if jnp.issubdtype(shape.dtype, jnp.inexact) else None, self.start.shapes, now)
+        numbers = jax.tree.map(
+            lambda shape, x: x if jnp.issubdtype(shape.dtype, jnp.inexact) else None, self.start.shapes, now
+        )
         kept = {name: intervals.bounds(x) for name, x in signals.items()} if self.needs_signals else {}
         return bounds, kept, _is_finite((numbers, signals)), self._blame(values)
 

@@ -42,7 +42,9 @@ def rearrange(function: Callable[..., Any], *values: Any) -> Any:
 def _decided(values: Any, avals: Any) -> tuple[list[Any], Any]:
     """Integer operands as plain arrays, and whether that is all that they can be."""
     bounds = [lift(value).bounds for value in values]
-    arrays = [low.astype(a.dtype) if isinstance(v, Form) else v for v, (low, _), a in zip(values, bounds, avals, strict=True)]
+    arrays = [
+        low.astype(a.dtype) if isinstance(v, Form) else v for v, (low, _), a in zip(values, bounds, avals, strict=True)
+    ]
     checks = [(low == high).all() for value, (low, high) in zip(values, bounds, strict=True) if isinstance(value, Form)]
     return arrays, functools.reduce(jnp.logical_and, checks) if checks else None
 
@@ -67,7 +69,7 @@ def _scatter(eqn: Any, operand: Any, indices: Any, updates: Any) -> Form:
     if is_sum:
         operand, updates = (_for_sum(lift(x), math.prod(lift(updates).shape)) for x in (operand, updates))
     options = {"dimension_numbers": eqn.params["dimension_numbers"], "mode": eqn.params["mode"]}
-    scatter = functools.partial(lax.scatter_add if is_sum else lax.scatter, **options)
+    scatter: Any = functools.partial(lax.scatter_add if is_sum else lax.scatter, **options)
     result = rearrange(lambda x, new: scatter(x, indices, new), operand, updates)
     return result if is_decided is None else spoil(result, is_decided)
 
@@ -83,7 +85,7 @@ def _sum(eqn: Any, x: Any) -> Form:
     result = rearrange(add, _for_sum(x, math.prod(x.shape)))
     if x.limits is None:
         return result
-    low, high, slack = *x.limits, SLACK * (1 + math.prod(x.shape) / 1024)
+    (low, high), slack = x.limits, SLACK * (1 + math.prod(x.shape) / 1024)
     return Form(result.rows, result.radius, (add(low - slack * jnp.abs(low)), add(high + slack * jnp.abs(high))))
 
 
@@ -103,7 +105,9 @@ def _fold(combine: Rule) -> Rule:
 
 def _arg_extreme(eqn: Any, x: Any) -> Form:
     """The range of the indices that no other element is sure to beat."""
-    x = rearrange(lambda v: jnp.moveaxis(v, eqn.params["axes"][0], -1), x if eqn.primitive.name == "argmax" else ar.negate(x))
+    x = rearrange(
+        lambda v: jnp.moveaxis(v, eqn.params["axes"][0], -1), x if eqn.primitive.name == "argmax" else ar.negate(x)
+    )
     lead = ar.subtract(*rearrange(lambda v: (v[..., :, None], v[..., None, :]), x)).bounds[1]
     is_possible = ~(lead < 0).any(-1) | jnp.isnan(lead).any((-1, -2))[..., None]
     first, last = jnp.argmax(is_possible, -1), x.shape[-1] - 1 - jnp.argmax(is_possible[..., ::-1], -1)

@@ -47,7 +47,9 @@ class Checkpoints:
     def _manager(self) -> Any:
         import orbax.checkpoint as ocp
 
-        options = ocp.CheckpointManagerOptions(max_to_keep=2, cleanup_tmp_directories=True, enable_async_checkpointing=False)
+        options = ocp.CheckpointManagerOptions(
+            max_to_keep=2, cleanup_tmp_directories=True, enable_async_checkpointing=False
+        )
         return ocp.CheckpointManager(os.path.abspath(self.folder), options=options)
 
     def save(self, tree: Any, notes: dict[str, Any]) -> None:
@@ -70,7 +72,9 @@ class Checkpoints:
             if (step := manager.latest_step()) is None:
                 return None
             try:
-                parts = manager.restore(step, args=ocp.args.Composite(arrays=ocp.args.PyTreeRestore(), notes=ocp.args.JsonRestore()))
+                parts = manager.restore(
+                    step, args=ocp.args.Composite(arrays=ocp.args.PyTreeRestore(), notes=ocp.args.JsonRestore())
+                )
             except Exception as error:  # Orbax and TensorStore raise plain Exception and ValueError
                 raise InputError(f"the checkpoint in '{self.folder}' is damaged ({one_line(error)})") from None
         if parts["notes"]["format"] > FORMAT:

@@ -7,17 +7,16 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-
 import numpy as np
 
 from dpr import loop
 from dpr.config import Config
 from dpr.errors import InputError, one_line
 from dpr.falsification import as_method
-from dpr.repair.demonstrations import Demonstrations
 from dpr.policy.files import load_policy
 from dpr.policy.policy import Policy
 from dpr.problem import Box, Problem
+from dpr.repair.demonstrations import Demonstrations
 from dpr.rollout import decide, judge, rollout
 
 
@@ -101,7 +100,9 @@ def as_demonstrations(problem: Problem, policy: Policy, given: Demonstrations | 
 
     def convert(like: Any, value: Any) -> jax.Array:
         if np.shape(value) != (*leading, *like.shape) or not np.isfinite(value).all():
-            raise InputError(f"demonstrations need finite arrays of shape {(*leading, *like.shape)}, not {np.shape(value)}")
+            raise InputError(
+                f"demonstrations need finite arrays of shape {(*leading, *like.shape)}, not {np.shape(value)}"
+            )
         return jnp.asarray(value, like.dtype)
 
     is_live = np.ones(leading, bool) if given.is_live is None else given.is_live

@@ -3,6 +3,7 @@
 import contextlib
 import dataclasses
 import functools
+import math
 import warnings
 from collections.abc import Callable
 from typing import Any
@@ -11,7 +12,7 @@ import jax
 import numpy as np
 
 from dpr import batch
-from dpr.falsification import Bayes, Corners, Halton, Method, as_method, polish
+from dpr.falsification import Bayes, Corners, Halton, Method, Pulses, as_method, polish
 from dpr.policy.policy import Policy
 from dpr.problem import Problem
 from dpr.rollout import Trace, outcome
@@ -120,6 +121,7 @@ class _Search:
     stop_early: bool
     bar: Any
     spent: int = 0
+    states: dict[Method, tuple[Any, int]] = dataclasses.field(default_factory=dict)  # with the batches told
     seen: list[Runs] = dataclasses.field(default_factory=list)
     examples: list[tuple[Counterexample, Trace]] = dataclasses.field(default_factory=list)
 
@@ -164,26 +166,34 @@ class _Search:
         if min(limit, self.left) < self.size:
             return
         init, ask, tell = runs.compiled(method)
-        state = init(runs.fresh_keys(self.rng, 1)[0], self.problem.box.is_free, len(self.problem.clauses))
-        if isinstance(method, Bayes) and self.seen:
-            seen = concatenate(self.seen)
+        state, told = self.states.get(method, (None, 0))
+        if state is None:
+            state = init(runs.fresh_keys(self.rng, 1)[0], self.problem.box.is_free, len(self.problem.clauses))
+        if isinstance(method, Bayes) and self.seen[told:]:  # it learns from the other stages: the lowest and the latest
+            seen = concatenate(self.seen[told:])
             lowest = np.argsort(seen.scores, axis=0, kind="stable").ravel()[: method.capacity // 2]
-            rows = list(dict.fromkeys([*lowest, *range(len(seen.points))[-method.capacity // 2 :]]))
+            rows = list(dict.fromkeys([*lowest, *range(len(seen.points))[::-1][: method.capacity]]))[: method.capacity]
             state = tell(state, seen.points[rows], seen.scores[rows])
         end = self.spent + limit
         while (room := min(end - self.spent, self.left)) >= self.size:
             state, points = ask(runs.fresh_keys(self.rng, 1)[0], state, count)
             result = self.evaluate(np.asarray(points)[: room - room % self.size])
             state = tell(state, result.points, result.scores)
+        self.states[method] = state, len(self.seen)
 
     def by_default(self) -> None:
         free = int(np.sum(self.problem.box.is_free))
+        sizes = tuple(math.prod(shape) for _, shape in self.problem.box.shapes)
+        has_signals = free > 16 and max(sizes) >= 8  # long arrays, as of a disturbance in time
         if self.budget <= _DEAR:
-            self.follow(Corners(), min(2**free, max(self.budget // 16, min(self.budget // 3, 8), 1), 64))
-            self.follow(Halton(), min(self.budget // 16, 16))
-            self.follow(Bayes(), self.left)
+            self.follow(Corners(), min(2**free, max(self.budget // 16, min(self.budget // 3, 8), 1), 32))
+            self.follow(Pulses(sizes) if has_signals else Halton(), min(self.budget // 16, 16))
+            while self.left >= self.size:
+                self.follow(Bayes(), 48 if has_signals else self.left)
+                self.follow(Pulses(sizes), 64)
             return
         self.follow(Corners(), min(max(2**free, self.size), self.budget // 8))
+        self.follow(Pulses(sizes), self.budget // 4 * has_signals)
         guided = min(self.budget // 4, 32 * self.size)
         self.follow(Halton(), self.left - guided, min(16 * self.size, 2**16))
         self.polish()

@@ -105,7 +105,8 @@ def measure(rng: np.random.Generator, problem: Problem, old: Policy, new: Policy
     """The comparison, and the new policy's runs in the box."""
     before, after = paired(rng, problem, old, new, count)
     wide = Problem.tree_unflatten(problem.system, (jax.device_get(problem.box.widen(WIDENING)), problem.spec))
-    counts, returns = Counts.of(before, after), [None] * 3
+    counts = Counts.of(before, after)
+    returns: list[Estimate | None] = [None] * 3
     if problem.system.reward is not None:
         with np.errstate(invalid="ignore"):
             returns = [Estimate.of(values) for values in (before.total, after.total, after.total - before.total)]
@@ -116,7 +117,9 @@ def measure(rng: np.random.Generator, problem: Problem, old: Policy, new: Policy
         failure_bound(counts.after, count),
         runs.shown(before.score.min()),
         runs.shown(after.score.min()),
-        *returns,
+        returns[0],
+        returns[1],
+        returns[2],
         0.0 if new is old else float(drift(problem, old, new, some.points, some.keys)),
     )
     return harm, after

@@ -58,7 +58,9 @@ def bounder(problem: Problem, policy: Policy | None) -> Callable[[Cells], tuple[
         count = len(cells.low)
         batches = (np.arange(count + -count % _batch_size()) % count).reshape(-1, _batch_size())
         with jax.enable_x64(True):
-            lower, blame = host.concatenate(host.parallel(lambda rows: compiled(*arguments, *cells.take(rows)), batches))
+            lower, blame = host.concatenate(
+                host.parallel(lambda rows: compiled(*arguments, *cells.take(rows)), batches)
+            )
         return lower[:count], blame[:count]
 
     return bound

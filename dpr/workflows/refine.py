@@ -1,20 +1,16 @@
 """`refine`: run the compiled loop a round at a time, then measure what it did."""
 
-import dataclasses
 import functools
 import numbers
 import os
-import warnings
 from pathlib import Path
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 
 from dpr import batch, loop
 from dpr.config import Config
-from dpr.errors import InputError
 from dpr.loop import LoopState, Status
 from dpr.policy.policy import Policy
 from dpr.problem import Problem
@@ -80,20 +76,25 @@ def _compiled() -> tuple[Any, Any, Any]:
 class _Run:
     """The loop's state and history, kept in step with a checkpoint if there is one."""
 
-    def __init__(self, key: jax.Array, problem: Problem, policy: Policy, config: Config, shown: Any, folder: Any) -> None:
+    def __init__(
+        self, key: jax.Array, problem: Problem, policy: Policy, config: Config, shown: Any, folder: Any
+    ) -> None:
         self.key, self.problem, self.policy, self.config, self.shown = key, problem, policy, config, shown
+        self.state: LoopState
         self.rounds: Any = None
         self.store, self.reopenings, self.first = None, 0, None
         init, advance, _ = _compiled()
         arguments = (jax.random.fold_in(key, 0), problem, policy, config)
         if folder is not None:
-            self.store = Checkpoints(Path(folder), fingerprints(key, problem, policy, (config.replace(mesh=None), shown)))
+            self.store = Checkpoints(
+                Path(folder), fingerprints(key, problem, policy, (config.replace(mesh=None), shown))
+            )
             state = init.eval_shape(*arguments)
             like = (*advance.eval_shape(key, problem, policy, state, 1, config, shown), state.cases)
             if saved := self.store.restore(like):
                 (self.state, self.rounds, self.first), self.reopenings = saved[0], saved[1]["reopenings"]
                 return
-        self.state: LoopState = jax.device_get(init(*arguments))
+        self.state = jax.device_get(init(*arguments))
 
     def finish(self, progress: bool | None) -> None:
         with host.progress_bar(progress, "refine", self.config.rounds, "round") as bar:
@@ -135,15 +136,15 @@ class _Run:
         """The policy's runs from those of the loop's cases that are inside the box."""
         count: Any = self.config.sample
         rows = np.r_[:count, 2 * count + np.flatnonzero(np.isfinite(cases.targets[2 * count :, 0]))]
-        return runs.run(self.problem, policy, cases.points[rows], cases.keys[rows], batch.cost(self.problem, policy).chunk)
+        return runs.run(
+            self.problem, policy, cases.points[rows], cases.keys[rows], batch.cost(self.problem, policy).chunk
+        )
 
     def report(self, status: Status, result: Policy, measured: harm.Harm, fresh: runs.Runs, verdict: Any) -> Refinement:
         problem, rounds = self.problem, self.rounds
         seen = host.concatenate([self.known(self.state.cases, result), fresh])
-        before, after = (
-            tuple(sorted(filter(None, (e for e, _ in runs.confirmed(problem, *pair, 16))), key=lambda e: e.robustness))
-            for pair in ((self.policy, self.known(self.first, self.policy)), (result, seen))
-        )
+        before = runs.counterexamples(problem, self.policy, self.known(self.first, self.policy))
+        after = runs.counterexamples(problem, result, seen)
         if status in _CLEAN and (seen.score < 0).any():
             status = Status.NOT_REPAIRED if result is self.policy else Status.IMPROVED
         columns = {name: column for name, column in rounds._asdict().items() if name not in ("params", "is_run")}
@@ -173,7 +174,9 @@ class _Run:
 
 
 _NOTES: dict[Status, tuple[str, ...]] = {
-    Status.VIOLATED_AT_START: ("Some starts break the rule before the policy acts: shrink the box, or start the window later.",),
+    Status.VIOLATED_AT_START: (
+        "Some starts break the rule before the policy acts: shrink the box, or start the window later.",
+    ),
     Status.DIVERGED: ("Some runs reach NaN or infinity: check the policy's weights, the time step and the box.",),
 }
 
@@ -187,10 +190,15 @@ def _doubts(
     if verdict is None or verdict.status == VerdictStatus.PROVED:
         return None
     if (example := verdict.counterexample) is not None:
-        values, key = np.asarray(problem.box.pack(example.env))[None], np.asarray(jax.random.key_data(example.key))[None]
+        values, key = (
+            np.asarray(problem.box.pack(example.env))[None],
+            np.asarray(jax.random.key_data(example.key))[None],
+        )
         point = np.asarray(problem.box.point(values[0]))[None]
         scores = runs.judged(problem, runs.replay(problem, policy, example)[1])[None]
         return runs.Runs(point, values, key, scores, fresh.total[:1], fresh.digest[:1])
     if not verdict.proof.run_seconds:  # the prover could not start, so no margin would help
         return None
-    return runs.within(rng, problem, policy, verdict.proof.undecided.take(slice(1024)), batch.cost(problem, policy).chunk)
+    return runs.within(
+        rng, problem, policy, verdict.proof.undecided.take(slice(1024)), batch.cost(problem, policy).chunk
+    )

@@ -39,7 +39,7 @@ class Runs(NamedTuple):
 class Counterexample:
     """A run that breaks the specification: `dpr.robustness(problem, policy, env, key)` repeats it."""
 
-    env: dict[str, np.ndarray]
+    env: dict[str, Any]
     key: jax.Array
     robustness: float
 
@@ -133,6 +133,12 @@ def confirmed(
         score, trace = replay(problem, policy, example)
         yield dataclasses.replace(example, robustness=shown(score)) if score < 0 else None, trace
         distance = np.minimum(distance, np.abs(points - points[row]).max(1))
+
+
+def counterexamples(problem: Problem, policy: Policy | None, seen: Runs, limit: int = 16) -> tuple[Counterexample, ...]:
+    """Distinct violations that replay, worst first."""
+    examples = [example for example, _ in confirmed(problem, policy, seen, limit) if example]
+    return tuple(sorted(examples, key=lambda example: example.robustness))
 
 
 def explain(problem: Problem, trace: Trace) -> list[str]:

@@ -92,7 +92,9 @@ def _one(samples: int, problem: Problem, policy: Policy, row: Any) -> Any:
     point_key, run_key = jax.random.split(jax.random.fold_in(key, config.rounds + 2))
     points, keys = jax.random.uniform(point_key, (samples, problem.box.dim)), jax.random.split(run_key, samples)
     both = jax.tree.map(lambda *xs: jnp.stack(xs), policy.params, result.params)
-    seen = jax.lax.map(lambda params: batch.outcomes(problem, policy.with_params(params), points, keys, config.chunk), both)
+    seen = jax.lax.map(
+        lambda params: batch.outcomes(problem, policy.with_params(params), points, keys, config.chunk), both
+    )
     columns = {"status": state.status, "rounds": state.round, "num_rollouts": state.num_rollouts}
     for i, when in enumerate(("before", "after")):
         columns[f"failure_rate_{when}"] = (seen.score[i] < 0).mean()

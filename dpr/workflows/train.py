@@ -47,16 +47,30 @@ def train(
     with host.progress_bar(progress, "train", updates, "update") as bar:
         for index in range(updates):
             late = (index / updates) ** 2
-            state, mean = _update(key, index, system, box, policy, state, noise * 0.2**late, step_size * 0.05**late, discount)
+            state, mean = _update(
+                key, index, system, box, policy, state, noise * 0.2**late, step_size * 0.05**late, discount
+            )
             returns.append(float(mean))
             bar.update()
     return Training(policy.with_params(state.params), np.array(returns))
 
 
 @functools.partial(jax.jit, static_argnums=2)
-def _update(key: jax.Array, index: int, system: System, box: Box, policy: Policy, state: Any, noise: Any, size: Any, discount: Any) -> Any:
+def _update(
+    key: jax.Array,
+    index: int,
+    system: System,
+    box: Box,
+    policy: Policy,
+    state: Any,
+    noise: Any,
+    size: Any,
+    discount: Any,
+) -> Any:
     def advantage(runs: Explored) -> tuple[jax.Array, jax.Array]:
         future = to_go(runs.trace.rewards, discount)
         return centred(future), runs.trace.total.mean()
 
-    return learning.step(jax.random.fold_in(key, index), system, box, policy, state, advantage, 1.0, noise, size, (32, 8))
+    return learning.step(
+        jax.random.fold_in(key, index), system, box, policy, state, advantage, 1.0, noise, size, (32, 8)
+    )

@@ -46,10 +46,11 @@ class Verdict:
     policy: Policy | None
 
     def __repr__(self) -> str:
+        percent = np.floor(1e4 * self.proved_volume) / 100
         headline = {
             VerdictStatus.PROVED: f"robustness is at least {self.lower_bound:.4g}. {self.claim}",
             VerdictStatus.FALSIFIED: self.reason,
-            VerdictStatus.UNKNOWN: f"{self.reason}. {np.floor(1e4 * self.proved_volume) / 100:g}% of the box is proved.",
+            VerdictStatus.UNKNOWN: f"{self.reason}. {percent:g}% of the box is proved.",
         }[self.status]
         return (
             f"{self.status}: {headline}\n{self.num_failures:,} of {self.num_samples:,} fresh samples fail, so the "
@@ -85,7 +86,8 @@ def verify(
     samples = cost.affordable(min(1, timeout / 8), 256, 2**17) if samples is None else samples
     checks.positive("samples", samples)
     fresh = runs.sample(rng, problem, policy, samples, cost.chunk)
-    failures, example, inert = int((fresh.score < 0).sum()), None, ()
+    failures, example = int((fresh.score < 0).sum()), None
+    inert: tuple[str, ...] = ()
 
     def confirm(seen: runs.Runs) -> Counterexample | None:
         return next((example for example, _ in runs.confirmed(problem, policy, seen, 4) if example), None)
