@@ -4,7 +4,7 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from dpr import falsification, loop, stl, tasks, theory
+    from dpr import baselines, falsification, loop, stl, tasks, theory
     from dpr.config import Config
     from dpr.errors import InputError
     from dpr.loop import Status
@@ -24,12 +24,14 @@ if TYPE_CHECKING:
 
 __version__ = "0.1.0"
 __all__ = [
-    "Box", "Config", "Demonstrations", "InputError", "Policy", "Problem", "Status", "System", "falsification",
-    "falsify", "from_brax", "load_policy", "load_run", "loop", "piecewise", "plot", "refine", "robustness",
-    "save_policy", "save_run", "simulate", "stl", "sweep", "tasks", "theory", "train", "verify",
+    "Box", "Config", "Demonstrations", "InputError", "Policy", "Problem", "Status", "System", "baselines",
+    "falsification", "falsify", "from_brax", "load_policy", "load_run", "loop", "piecewise", "plot",
+    "refine", "robustness", "save_policy", "save_run", "simulate", "stl", "sweep", "tasks", "theory", "train", "verify",
 ]  # fmt: skip
 
-_MODULES = {name: name for name in ("falsification", "loop", "stl", "tasks", "theory")} | {"plot": "report.plot"}
+_MODULES = {name: name for name in ("baselines", "falsification", "loop", "stl", "tasks", "theory")} | {
+    "plot": "report.plot"
+}
 _HOMES = {
     "errors": "InputError",
     "config": "Config",

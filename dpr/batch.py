@@ -47,6 +47,7 @@ def _trace(problem: Problem, policy: Policy | None) -> Any:
     return jax.vmap(run)(jnp.zeros((_PROBE, problem.box.dim)), jax.random.split(jax.random.key(0), _PROBE))
 
 
+@functools.lru_cache(1024)
 def _work(jaxpr: core.Jaxpr) -> float:
     """Array elements computed, with a matrix product's multiplications at a discount."""
     total = 0.0

@@ -84,8 +84,9 @@ def refine(timeout: float, prove: bool, rounds: int | None, resume: bool, **shar
 @click.option("--method", metavar="NAME", help="Only bayes, lcb, thompson, halton, uniform, corners or cross_entropy.")
 def falsify(budget: int | None, method: str | None, **shared: Any) -> int:
     """Search for conditions that break the rule."""
+    chosen = None if method is None else dpr.falsification.as_method(method)
     source, _, finish = _begin(**shared)
-    found = dpr.falsify(shared["seed"], source.problem, source.policy, budget, method=method)
+    found = dpr.falsify(shared["seed"], source.problem, source.policy, budget, method=chosen)
     return finish(found, found.found)
 
 

@@ -57,12 +57,13 @@ class Config:
         """With every size filled in."""
         if self.gradient not in ("score", "simulator"):
             raise unknown_name("gradient", self.gradient, ("score", "simulator"))
+        screen = cost.affordable(100, 4096, 2**18)
         sizes = {
             "groups": cost.affordable(0.5, 64, 256) // 8,
             "sample": cost.affordable(2, 256, 512),
-            "screen": cost.affordable(30, 4096, 2**18),
+            "screen": screen,
             "chunk": min(cost.affordable(1, 128, 4 * cost.chunk), 4096),
-            "budget": max(int(min(130 / cost.seconds, 2e7)), 60_000),
+            "budget": max(int(min(130 / cost.seconds, 2e7)), 4 * screen, 60_000),
         }
         config = self.replace(**{name: size for name, size in sizes.items() if getattr(self, name) is None})
         for name in ("rounds", "updates", "groups", "group_size", "sample", "screen", "chunk"):

@@ -57,7 +57,14 @@ class Best(NamedTuple):
     failures: jax.Array  # in the fixed sample
     failure_rate: jax.Array  # as its search estimated it
     round: jax.Array  # in which it was searched; 0 is the original
-    is_finite: jax.Array  # whether the worst run of that search was
+    lowest: jax.Array  # the lowest score known for it
+
+    def status(self) -> jax.Array:
+        """The code with which a run ends that has this as its result."""
+        is_changed = self.round > 0
+        clean = jnp.where(is_changed, Status.REPAIRED.code, Status.ALREADY_SAFE.code)
+        failing = jnp.where(is_changed, Status.IMPROVED.code, Status.NOT_REPAIRED.code)
+        return jnp.select([self.lowest > 0, jnp.isneginf(self.lowest)], [clean, Status.DIVERGED.code], failing)
 
 
 class LoopState(NamedTuple):
@@ -124,7 +131,7 @@ def init(key: jax.Array, problem: Problem, policy: Policy, config: Config | None
         rejections=zero,
         pace=jnp.ones(()),
         allowance=jnp.full((), acceptance.FIRST_ALLOWANCE, float),
-        best=Best(policy.params, zero + len(scores), jnp.ones(()), zero, jnp.array(True)),
+        best=Best(policy.params, zero + len(scores), jnp.ones(()), zero, -jnp.ones(())),
     )
 
 
@@ -145,9 +152,8 @@ def step(
     lowest = _lowest(state.scores, config)
 
     is_spent = (state.round + 1 >= config.rounds) | (state.num_rollouts >= config.budget)
-    ending = jnp.where(state.best.round > 0, Status.IMPROVED.code, Status.NOT_REPAIRED.code)
-    ending = jnp.where(state.best.is_finite, ending, Status.DIVERGED.code)
-    state = state._replace(status=jnp.where((state.status == Status.RUNNING.code) & is_spent, ending, state.status))
+    is_ending = (state.status == Status.RUNNING.code) & is_spent
+    state = state._replace(status=jnp.where(is_ending, state.best.status(), state.status))
 
     repair = functools.partial(_repair, repair_key, problem, policy, config, demonstrations)
     idle = (nan, jnp.array(False), nan, nan, nan)
@@ -205,7 +211,8 @@ def reopen(problem: Problem, state: LoopState, points: Any, keys: Any, scores: A
     """Resume a finished run from cases found elsewhere, if the incumbent fails there or lacks the margin."""
     state = retain(problem, state, points, keys, scores, config)
     is_thin = (scores < config.margin * state.reference.scales.score[None]).any()
-    return state._replace(status=jnp.where(is_thin, Status.RUNNING.code, state.status))
+    best = state.best._replace(lowest=jnp.minimum(state.best.lowest, scores.min()))
+    return state._replace(status=jnp.where(is_thin, Status.RUNNING.code, state.status), best=best)
 
 
 def _outcomes(problem: Problem, policy: Policy, config: Any, points: jax.Array, keys: jax.Array) -> Outcome:
@@ -237,14 +244,13 @@ def _search(key: jax.Array, problem: Problem, policy: Policy, config: Any, state
     # The fixed sample ranks policies while it shows failures; the screens rank those that it cannot.
     best, failures = state.best, (sample < 0).sum()
     is_no_worse = (failures == best.failures) & ((failures > 4) | (catch.failure_rate <= best.failure_rate))
-    found = Best(state.params, failures, catch.failure_rate, state.round, ~jnp.isneginf(lowest))
-    best = optax.tree.where((failures < best.failures) | is_no_worse | (lowest > 0), found, best)
+    found = Best(state.params, failures, catch.failure_rate, state.round, lowest)
+    best = optax.tree.where(((failures < best.failures) | is_no_worse) & (best.lowest < 0) | (lowest > 0), found, best)
 
     limits = jax.vmap(functools.partial(ceiling, problem))(catch.points, jax.random.wrap_key_data(catch.keys))
-    clean = jnp.where(state.round > 0, Status.REPAIRED.code, Status.ALREADY_SAFE.code)
     status = jnp.select(
         [lowest > 0, (limits < 0).any(), jnp.isneginf(sample).all()],
-        [clean, Status.VIOLATED_AT_START.code, Status.DIVERGED.code],
+        [best.status(), Status.VIOLATED_AT_START.code, Status.DIVERGED.code],
         Status.RUNNING.code,
     )
     spent = state.num_rollouts + catch.num_rollouts
@@ -288,6 +294,7 @@ def _repair(
     task_weight = jnp.clip(repair.task_weight * jnp.where(is_costly, 2, 0.7), 0.05, 4)
     state = state._replace(
         num_rollouts=state.num_rollouts + config.updates * config.groups * config.group_size + tries * len(scores),
+        status=jnp.where(is_dropped & (state.best.lowest > 0), state.best.status(), state.status),  # no wider margin
         params=params,
         scores=scores,
         is_searched=~is_accepted,

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import functools
 import math
 import numbers
 import warnings
@@ -208,9 +209,7 @@ class Problem:
     def _check(self) -> None:
         system, spec = self.system, self.spec
         try:
-            signals = jax.eval_shape(
-                lambda box: system.signals(system.init(box.unpack(box.low), jax.random.key(0))), self.box
-            )
+            signals = _first_signals.eval_shape(system, self.box)
         except InputError:
             raise
         except Exception as error:
@@ -241,6 +240,11 @@ class Problem:
 
     def __repr__(self) -> str:
         return f"Problem({str(self.spec)!r}, {self.box}, {self.system.horizon} steps of {self.system.dt:g} s)"
+
+
+@functools.partial(jax.jit, static_argnums=0)
+def _first_signals(system: System, box: Box) -> Any:
+    return system.signals(system.init(box.unpack(box.low), jax.random.key(0)))
 
 
 def _looks_ahead(formula: stl.Formula) -> bool:

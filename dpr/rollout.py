@@ -255,7 +255,8 @@ def _like(state: Any, following: Any) -> Any:
             )
         return new if new.dtype == old.dtype else new.astype(old.dtype)
 
-    returned, given = (str(jax.tree.structure(tree)) for tree in (following, state))
+    returned: Any = jax.tree.structure(following)
+    given = jax.tree.structure(state)
     if returned != given:
         raise InputError(f"step must return a state like the one it is given, but returned {returned}, not {given}")
     return jax.tree.map_with_path(convert, state, following)

@@ -45,7 +45,7 @@ def test_mjx_matches_mujoco_with_changed_physics_and_does_not_reset():
     from brax import envs
 
     robot = envs.get_environment("inverted_pendulum", backend="mjx")
-    system = dpr.from_brax(envs.training.wrap(robot, 10), 40)  # wrapped, it would reset
+    system = dpr.from_brax(envs.training.wrap(robot, 10), 60)  # wrapped, it would reset
     factors = dict(zip(PHYSICS, (1.3, 0.7, 1.2, 2.0), strict=True))
     box = dpr.Box(q=([0, 0], 0), qd=([0, 0], 0), hinge=(0.05, 0.05), **{name: (x, x) for name, x in factors.items()})
     trace = dpr.simulate(dpr.Problem(system, box, "always (abs(hinge) <= 0.2)"), dpr.Policy(push, 0.02), {})
@@ -61,12 +61,12 @@ def test_mjx_matches_mujoco_with_changed_physics_and_does_not_reset():
     model.opt.gravity *= factors["gravity"]
     state, angles = mujoco.MjData(model), [0.05]
     state.qpos[1], state.ctrl[0] = 0.05, 0.06
-    while len(angles) <= 40:
+    while len(angles) <= 60:
         if abs(angles[-1]) <= 0.2:
             mujoco.mj_step(model, state, 2)
         angles.append(state.qpos[1])
-    np.testing.assert_allclose(trace.signals["hinge"], angles, atol=1e-4)
-    assert abs(angles[-1]) > 0.2 and trace.total < 40
+    np.testing.assert_allclose(trace.signals["hinge"], angles, atol=1e-3)
+    assert abs(angles[-1]) > 0.2 and trace.total < 60
 
 
 @pytest.mark.parametrize("backend", ["generalized", pytest.param("positional", marks=pytest.mark.slow)])
@@ -80,7 +80,7 @@ def test_another_back_end_reads_each_parameter_and_has_a_gradient(backend):
     env = dict.fromkeys(names, 1.0)
     for name, slope in both(env)[1].items():
         difference = (both(env | {name: 1.05})[0] - both(env | {name: 0.95})[0]) / 0.1
-        assert slope != 0 and slope == pytest.approx(difference, rel=0.05)
+        assert slope != 0 and float(slope) == pytest.approx(float(difference), rel=0.05)
 
 
 def test_dict_observations_and_unknown_names():

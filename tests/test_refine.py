@@ -53,7 +53,7 @@ def test_new_keys_bounds_weights_and_rates_do_not_compile_again(result, caplog):
     with jax.log_compiles():
         again = dpr.refine(1, problem, policy, QUICK, samples=2000, entropy=0)
     assert again.status == "repaired" and not [line for line in caplog.messages if "Compiling" in line]
-    assert len(toys.TRACES) <= 2  # the check of the action's size
+    assert not toys.TRACES
 
 
 @pytest.mark.parametrize(
@@ -213,3 +213,13 @@ def test_train_finds_the_best_gain():
     )
     policy, returns = dpr.train(0, system, dpr.Box(x=(-1, 1)), dpr.Policy(jnp.multiply, 0.0), 100)
     assert policy.params == pytest.approx(-0.5, abs=0.03) and returns[-1] > returns[0]
+
+
+def test_a_clean_result_stays_clean_when_a_wider_margin_cannot_be_had():
+    problem, policy = toys.cart(limit=1.3)
+    config, key = checks.as_config(problem, policy, QUICK, {"margin": 5.0, "step_size": 0.0}), jax.random.key(0)
+    advance = jax.jit(loop.advance, static_argnums=4)
+    state = advance(key, problem, policy, jax.jit(loop.init)(key, problem, policy, config), 6, config)[0]
+    state = loop.reopen(problem, state, state.cases.points[:4], state.cases.keys[:4], state.scores[:4], config)
+    assert loop.Status.of(state.status) == "running"
+    assert loop.Status.of(advance(key, problem, policy, state, 6, config)[0].status) == "already safe"

@@ -42,10 +42,10 @@ class Policy:
 
     @classmethod
     def tree_unflatten(cls, static: Any, children: Any) -> Policy:
-        policy = object.__new__(cls)
-        policy.apply, policy.params = children[0], children[1]
-        policy.discrete = static[0]
-        policy.example = jax.tree.unflatten(*static[1:])
+        policy: Any = object.__new__(cls)
+        policy.apply, policy.params = children
+        policy.discrete, structure, shapes = static
+        policy.example = jax.tree.unflatten(structure, shapes)
         return policy
 
     @classmethod
@@ -59,7 +59,7 @@ class Policy:
 
         if not isinstance(module, nnx.Module):
             raise InputError("a linen module needs its variables: Policy.from_flax(module, variables)")
-        graph, params, rest = nnx.split(module, nnx.Param, ...)
+        graph, params, rest = nnx.split(module, nnx.Param, ...)  # type: ignore[misc]
         return cls(jax.tree_util.Partial(_Nnx(graph), rest), params, discrete)
 
     def with_params(self, params: Any) -> Policy:

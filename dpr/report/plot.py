@@ -229,7 +229,7 @@ def _field(ax: Axes, box: Box, plane: list[int], grid: np.ndarray, values: np.nd
         ax.figure.colorbar(mesh, ax=ax, label=label)
         ax.set_facecolor("black")  # shows through where a run is not finite
         if (values < 0).any() and (values >= 0).any():
-            ax.contour(*sides, (values < 0).astype(float), [0.5], colors=RED, linewidths=1)
+            ax.contour(*sides, values, [0], colors=RED, linewidths=1)
     _label(ax, box, plane, label)
 
 

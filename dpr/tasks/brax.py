@@ -55,7 +55,7 @@ def from_brax(environment: Any, horizon: int, *, backend: str = "mjx", **options
     model, family = base.sys.mj_model, "mjx" if base.backend == "mjx" else "brax"
     starts: dict[str, tuple[int, Any]] = {"q": (0, slice(None)), "qd": (1, slice(None))}
     for joint in map(model.joint, range(model.njnt)):
-        if joint.name and joint.type[0] in (mujoco.mjtJoint.mjJNT_HINGE, mujoco.mjtJoint.mjJNT_SLIDE):
+        if joint.name and joint.type[0] in (mujoco.mjtJoint.mjJNT_HINGE.value, mujoco.mjtJoint.mjJNT_SLIDE.value):
             starts |= {joint.name: (0, int(joint.qposadr[0])), f"{joint.name}_velocity": (1, int(joint.dofadr[0]))}
 
     def configured(env: Env) -> Any:

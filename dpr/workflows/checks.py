@@ -1,6 +1,7 @@
 """Turning what a user passes into what the pure layer takes, or into a clear error."""
 
 import dataclasses
+import functools
 import numbers
 import os
 from typing import Any
@@ -15,7 +16,7 @@ from dpr.errors import InputError, one_line
 from dpr.falsification import as_method
 from dpr.policy.files import load_policy
 from dpr.policy.policy import Policy
-from dpr.problem import Box, Problem
+from dpr.problem import Box, Problem, System
 from dpr.repair.demonstrations import Demonstrations
 from dpr.rollout import decide, judge, rollout
 
@@ -55,7 +56,7 @@ def as_policy(problem: Problem, policy: Any) -> Policy | None:
         doing = "the system fails with no policy"
         if policy is not None:
             doing = f"the system fails on the policy's action of shape {decision.action.shape}"
-            _check_action(problem, decision.action)
+            _check_action(problem.system, jax.tree.structure(problem.box), decision.action.shape, decision.action.dtype)
         _judged.eval_shape(problem, policy)
     except InputError:
         raise
@@ -132,22 +133,24 @@ def _judged(problem: Problem, policy: Policy | None) -> Any:
     return judge(problem, rollout(problem.system, policy, problem.box.unpack(problem.box.low), jax.random.key(0)))
 
 
-def _check_action(problem: Problem, action: jax.ShapeDtypeStruct) -> None:
+@functools.lru_cache(64)
+def _check_action(system: System, box_structure: Any, shape: tuple[int, ...], dtype: Any) -> None:
     """Refuse an action of another size than the plant reads.
 
     JAX clamps an index that is out of range, so the plant would run on. Instead it is traced with spare
     entries in the action, to see which of them it picks.
     """
-    if action.ndim != 1:
+    if len(shape) != 1:
         return
-    size, system = action.shape[0], problem.system
+    size, box = shape[0], jax.tree.unflatten(box_structure, [None, None])
+    box.low = box.high = np.zeros(box.dim, jnp.result_type(float))
 
     def step(box: Box, action: jax.Array) -> Any:
         env = box.unpack(box.low)
         return system.step(system.init(env, jax.random.key(0)), action, env)
 
     try:
-        jaxpr = jax.make_jaxpr(step)(problem.box, jax.ShapeDtypeStruct((size + 64,), action.dtype)).jaxpr
+        jaxpr = jax.make_jaxpr(step)(box, jax.ShapeDtypeStruct((size + 64,), dtype)).jaxpr
     except Exception:  # the plant uses the action whole, so a wrong size fails by itself
         return
     uses = [eqn for eqn in jaxpr.eqns if any(var is jaxpr.invars[-1] for var in eqn.invars)]

@@ -19,7 +19,7 @@ from dpr.workflows import checks, harm, host, runs
 from dpr.workflows.checkpoint import Checkpoints, fingerprints
 from dpr.workflows.falsify import inert_conditions
 from dpr.workflows.result import Refinement, unresolved
-from dpr.workflows.verify import Verdict, VerdictStatus, verify
+from dpr.workflows.verify import Verdict, conclude, verify
 
 _CLEAN = (Status.REPAIRED, Status.ALREADY_SAFE)
 _MAX_REOPENINGS = 3
@@ -57,14 +57,18 @@ def refine(
     run = _Run(key, problem, policy, config, demonstrations, checkpoint)
     while True:
         run.finish(progress)
-        rng = runs.generator(key, f"measure {run.reopenings}")
+        rng, verdict = runs.generator(key, f"check {run.reopenings}"), None
         status, result = run.choose(rng, samples)
-        measured, fresh = harm.measure(rng, problem, policy, result, samples)
-        verdict = verify(int(rng.integers(2**31)), problem, result, timeout, progress=progress) if prove else None
-        doubts = _doubts(rng, problem, result, fresh, verdict) if status in _CLEAN else None
+        if prove:
+            verdict = verify(int(rng.integers(2**31)), problem, result, timeout, samples=256, progress=progress)
+        doubts = _doubts(rng, verdict) if verdict and status in _CLEAN else None
         # A thin margin is widened once only: each attempt at a proof may take the whole timeout.
         if doubts is None or (run.reopenings and doubts.score.min() > 0) or not run.reopen(doubts):
-            return run.report(status, result, measured, host.concatenate([fresh, *filter(None, [doubts])]), verdict)
+            break
+    # Only now are the reported samples drawn, so that they decide nothing.
+    measured, fresh = harm.measure(runs.generator(key, "harm"), problem, policy, result, samples)
+    verdict = verdict and conclude(problem, result, verdict.proof, fresh, verdict.confidence, verdict.inert)
+    return run.report(status, result, measured, host.concatenate([fresh, *filter(None, [doubts])]), verdict)
 
 
 @functools.cache
@@ -181,24 +185,14 @@ _NOTES: dict[Status, tuple[str, ...]] = {
 }
 
 
-def _doubts(
-    rng: np.random.Generator, problem: Problem, policy: Policy, fresh: runs.Runs, verdict: Verdict | None
-) -> runs.Runs | None:
-    """Runs that speak against a clean search: failures that it missed, or the worst in undecided cells."""
-    if (fresh.score < 0).any():
-        return fresh.take(fresh.score < 0)
-    if verdict is None or verdict.status == VerdictStatus.PROVED:
-        return None
+def _doubts(rng: np.random.Generator, verdict: Verdict) -> runs.Runs | None:
+    """Runs that speak against a clean search: the verdict's counterexample, or a sample of its undecided cells."""
+    problem, policy = verdict.problem, verdict.policy
     if (example := verdict.counterexample) is not None:
-        values, key = (
-            np.asarray(problem.box.pack(example.env))[None],
-            np.asarray(jax.random.key_data(example.key))[None],
-        )
-        point = np.asarray(problem.box.point(values[0]))[None]
-        scores = runs.judged(problem, runs.replay(problem, policy, example)[1])[None]
-        return runs.Runs(point, values, key, scores, fresh.total[:1], fresh.digest[:1])
-    if not verdict.proof.run_seconds:  # the prover could not start, so no margin would help
+        values, trace = problem.box.pack(example.env), runs.replay(problem, policy, example)[1]
+        row = (problem.box.point(values), values, jax.random.key_data(example.key), runs.judged(problem, trace))
+        return runs.Runs(*(np.asarray(x)[None] for x in (*row, trace.total, np.uint32(0))))
+    cells = verdict.proof.undecided.take(slice(1024))
+    if not len(cells.low) or not verdict.proof.run_seconds:  # if the prover could not start, no margin would help
         return None
-    return runs.within(
-        rng, problem, policy, verdict.proof.undecided.take(slice(1024)), batch.cost(problem, policy).chunk
-    )
+    return runs.within(rng, problem, policy, cells, batch.cost(problem, policy).chunk)

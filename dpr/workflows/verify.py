@@ -19,6 +19,8 @@ from dpr.workflows.falsify import falsify
 from dpr.workflows.prove import Proof, prove
 from dpr.workflows.runs import Counterexample
 
+_ROUNDING = "the rule holds in real arithmetic, but some floating-point runs break it"
+
 
 class VerdictStatus(enum.StrEnum):
     PROVED = "proved"
@@ -86,19 +88,17 @@ def verify(
     samples = cost.affordable(min(1, timeout / 8), 256, 2**17) if samples is None else samples
     checks.positive("samples", samples)
     fresh = runs.sample(rng, problem, policy, samples, cost.chunk)
-    failures, example = int((fresh.score < 0).sum()), None
+    example, has_failed = None, False
     inert: tuple[str, ...] = ()
 
-    def confirm(seen: runs.Runs) -> Counterexample | None:
-        return next((example for example, _ in runs.confirmed(problem, policy, seen, 4) if example), None)
-
     def refute(cells: Cells) -> Counterexample | None:
-        return confirm(runs.within(rng, problem, policy, cells, cost.chunk))
+        return _confirm(problem, policy, runs.within(rng, problem, policy, cells, cost.chunk))
 
     if search:
         budget = cost.affordable(min(1, timeout / 8), 256, 2**16)
         found = falsify(int(rng.integers(2**31)), problem, policy, budget, progress=progress)
-        example, inert = found.counterexamples[0] if found.found else confirm(fresh), found.inert
+        example = found.counterexamples[0] if found.found else _confirm(problem, policy, fresh)
+        inert, has_failed = found.inert, bool((found.runs.score < 0).any())
     if example is None:
         left = timeout - (time.monotonic() - started)
         proof = prove(problem, policy, left, refute if search else lambda cells: None, cells, progress)
@@ -107,7 +107,29 @@ def verify(
         whole = Cells.whole(problem.box.dim)
         proof = Proof(whole.take(slice(0)), whole, np.inf, "")
 
-    status, reason = _judge(problem, policy, proof, example, failures)
+    proof = dataclasses.replace(proof, counterexample=example, reason=proof.reason or _ROUNDING * has_failed)
+    return conclude(problem, policy, proof, fresh, confidence, inert, search)
+
+
+def conclude(
+    problem: Problem,
+    policy: Policy | None,
+    proof: Proof,
+    fresh: runs.Runs,
+    confidence: float,
+    inert: tuple[str, ...],
+    search: bool = True,
+) -> Verdict:
+    """The verdict from an attempt at a proof and independent uniform runs."""
+    failures, samples = int((fresh.score < 0).sum()), len(fresh.score)
+    example = proof.counterexample or (_confirm(problem, policy, fresh) if search else None)
+    if example is not None:
+        status, trace = VerdictStatus.FALSIFIED, runs.replay(problem, policy, example)[1]
+        reason = "; ".join(runs.explain(problem, trace))
+    elif len(proof.undecided.low) or proof.reason or failures:
+        status, reason = VerdictStatus.UNKNOWN, proof.reason or _ROUNDING
+    else:
+        status, reason = VerdictStatus.PROVED, ""
     return Verdict(
         status=status,
         claim=_claim(problem),
@@ -126,16 +148,8 @@ def verify(
     )
 
 
-def _judge(
-    problem: Problem, policy: Policy | None, proof: Proof, example: Counterexample | None, failures: int
-) -> tuple[VerdictStatus, str]:
-    if example is not None:
-        return VerdictStatus.FALSIFIED, "; ".join(runs.explain(problem, runs.replay(problem, policy, example)[1]))
-    if len(proof.undecided.low):
-        return VerdictStatus.UNKNOWN, proof.reason
-    if failures:
-        return VerdictStatus.UNKNOWN, "the rule holds in real arithmetic, but some floating-point runs break it"
-    return VerdictStatus.PROVED, ""
+def _confirm(problem: Problem, policy: Policy | None, seen: runs.Runs) -> Counterexample | None:
+    return next((example for example, _ in runs.confirmed(problem, policy, seen, 4) if example), None)
 
 
 def _claim(problem: Problem) -> str:
