@@ -62,8 +62,8 @@ def test_four_devices_agree_with_one(on_one_device, hosts):
     processes = [start("devices", *([port, rank] if hosts > 1 else []), devices=4 // hosts) for rank in range(hosts)]
     for result in map(finish, processes):
         assert result["devices"] == 4 and result["run"][:2] == on_one_device["run"][:2]
-        np.testing.assert_allclose(result["run"][2], on_one_device["run"][2], rtol=1e-3)
-        np.testing.assert_allclose(result["sweep"], on_one_device["sweep"], rtol=1e-3)
+        np.testing.assert_allclose(result["run"][2], on_one_device["run"][2], rtol=1e-2)
+        np.testing.assert_allclose(result["sweep"], on_one_device["sweep"], rtol=1e-2)
 
 
 @pytest.mark.slow

@@ -39,6 +39,7 @@ def solve(change: Callable[[Any], jax.Array], diagonal: Any, gradient: Any) -> A
     A fixed number of conjugate-gradient iterations keeps the result differentiable as it is computed.
     """
     back = jax.linear_transpose(change, gradient)
+    initial = optax.tree.vdot(gradient, optax.tree.div(gradient, diagonal))
 
     def iterate(carry: tuple[Any, ...], _: None) -> tuple[tuple[Any, ...], None]:
         solution, residual, direction, previous = carry
@@ -46,7 +47,8 @@ def solve(change: Callable[[Any], jax.Array], diagonal: Any, gradient: Any) -> A
         size = optax.tree.vdot(residual, scaled)
         direction = optax.tree.add_scale(scaled, size / root(previous) ** 2, direction)
         image = optax.tree.add_scale(back(change(direction))[0], _DAMPING, optax.tree.mul(diagonal, direction))
-        length = size / root(optax.tree.vdot(direction, image)) ** 2
+        # Once the residual is down to rounding, further steps would only amplify it.
+        length = jnp.where(size > 1e-8 * initial, size / root(optax.tree.vdot(direction, image)) ** 2, 0)
         solution = optax.tree.add_scale(solution, length, direction)
         return (solution, optax.tree.add_scale(residual, -length, image), direction, size), None
 

@@ -1,5 +1,6 @@
 """Checkpoints between rounds. Orbax commits a step by renaming it, so a kill leaves the last one whole."""
 
+import concurrent.futures
 import dataclasses
 import hashlib
 import os
@@ -53,6 +54,11 @@ class Checkpoints:
         return ocp.CheckpointManager(os.path.abspath(self.folder), options=options)
 
     def save(self, tree: Any, notes: dict[str, Any]) -> None:
+        """From a thread, so that Ctrl-C waits for the write and does not leave Orbax's own threads stranded."""
+        with concurrent.futures.ThreadPoolExecutor(1) as pool:
+            pool.submit(self._write, tree, notes).result()
+
+    def _write(self, tree: Any, notes: dict[str, Any]) -> None:
         import orbax.checkpoint as ocp
 
         arrays = {str(i): np.asarray(leaf) for i, leaf in enumerate(jax.tree.leaves(tree)) if leaf.size}
