@@ -22,7 +22,7 @@ from dpr import baselines, loop
 from dpr.workflows import checks, harm, runs
 
 LIMIT = 200_000  # rollouts for a baseline; one that has not reached the goal by then counts as if it had
-LAGRANGIAN = {"step_size": 0.02, "noise": 0.3}
+LAGRANGIAN = {"step_size": 0.12, "noise": 0.3}  # the best of five settings on four of the problems
 
 
 def judged(name, problem, policy, give_up=False):

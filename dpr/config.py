@@ -22,7 +22,7 @@ class Config:
     parts are static. A size left as None follows from the estimated cost of a rollout.
     """
 
-    step_size: Any = 0.03  # RMS change of the policy's raw output in one update, over its usual spread
+    step_size: Any = 0.05  # RMS change of the policy's raw output in one update, over its usual spread
     noise: Any = 0.3  # typical exploration noise, in the same unit
     entropy: Any = 0.01  # λ of Eq. 3
     anchor: Any = 0.02  # share of the drift on already-safe runs that each update takes back

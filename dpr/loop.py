@@ -129,7 +129,7 @@ def init(key: jax.Array, problem: Problem, policy: Policy, config: Config | None
         repair=update.init(repair_key, policy, reference, config),
         urgency=acceptance.shortfalls(scores, cases, reference),
         rejections=zero,
-        pace=jnp.full((), 0.6, float),
+        pace=jnp.ones(()),
         allowance=jnp.full((), acceptance.FIRST_ALLOWANCE, float),
         best=Best(policy.params, zero + len(scores), jnp.ones(()), zero, -jnp.ones(())),
     )
@@ -301,7 +301,7 @@ def _repair(
         repair=repair._replace(params=candidate, task_weight=task_weight),
         urgency=acceptance.shortfalls(working, cases, reference),
         rejections=jnp.where(is_dropped, 0, rejections),
-        pace=jnp.clip(state.pace * jnp.where(is_accepted, 1.4, jnp.where(is_safer, 1, 0.7)), 0.1, 4),
+        pace=jnp.clip(state.pace * jnp.where(is_accepted, 1.25, jnp.where(is_safer, 1, 0.7)), 0.05, 2.5),
         allowance=jnp.minimum(state.allowance * (1 + (is_safer & ~is_accepted)), 1),
     )
     mean_return = result.total[: config.sample].mean()
