@@ -52,9 +52,8 @@ def gymnasium_loop():
 
 def speed():
     problem, policy = problems.load("ppo_pendulum")
-    named = {name.split(".", 1)[1] if "policy_net" in name else name: w for name, w in policy.params.items()}
     weights = [
-        [w for name, w in sorted(named.items(), reverse=True) if layer in name]
+        [w for name, w in sorted(policy.params.items(), reverse=True) if layer in name]
         for layer in ("net.0", "net.2", "action_net")
     ]
     envs, steps = problem.box.sample(jax.random.key(0), 4096), 4096 * 200

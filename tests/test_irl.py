@@ -14,7 +14,6 @@ import dpr
 from dpr.repair import irl
 from dpr.repair.exploration import Steps, explore
 from dpr.repair.scales import Moments
-from dpr.repair.update import reward_loss
 
 WALK = dpr.System(lambda env, key: 0.0, lambda x, a, env: x + 2 * a - 1, lambda x: {"x": x}, 1.0, 3)
 POLICY = dpr.Policy(lambda w, x: w[0] * x + w[1], jnp.array([[0.3, -0.2], [0.0, 0.5]]), discrete=True)
@@ -39,7 +38,7 @@ def sampled_gradient(key, weights, groups, size, shown=None):
     steps, merit = Steps.of(step_key, runs.trace.is_live, 10**6), runs.trace.signals["x"][..., -1] / 2
 
     def loss(w):
-        return reward_loss(dataclasses.replace(REWARD, params={"params": {"w": w}}), runs, steps, merit, shown)[0]
+        return irl.sampled_loss(dataclasses.replace(REWARD, params={"params": {"w": w}}), runs, steps, merit, shown)[0]
 
     return jax.grad(loss)(weights)
 

@@ -10,8 +10,10 @@ import jax.numpy as jnp
 import optax
 
 from dpr.policy.networks import MLP
-from dpr.repair.exploration import Steps, features
-from dpr.repair.scales import Moments
+from dpr.repair.demonstrations import Demonstrations
+from dpr.repair.exploration import Explored, Steps, features, log_prob
+from dpr.repair.policy_step import to_go
+from dpr.repair.scales import Moments, root
 
 DEFAULT_MODEL = MLP((32, 1), nn.relu)
 OPTIMISER = optax.chain(optax.zero_nans(), optax.adam(0.02, b1=0.5, eps_root=1e-16))
@@ -53,3 +55,59 @@ def loss(demonstrated: jax.Array, weights: jax.Array, sampled: jax.Array, log_pr
     entropy. With 0 it is maximum entropy relative to the current policy, p ∝ π exp(R).
     """
     return jax.nn.logsumexp(sampled - log_proposal, axis=1) - (weights * demonstrated).sum(1)
+
+
+def sampled_loss(
+    reward: Reward, runs: Explored, steps: Steps, merit: jax.Array, shown: Demonstrations | None = None
+) -> tuple[jax.Array, jax.Array]:
+    """The max-ent IRL loss, and the reward [G, S, N] along the runs.
+
+    In each group the demonstrations are its own runs, weighted by the softmax of their `merit` [G, S]. In the
+    last groups they are the user's, if `shown` has any: one for each group, from that group's conditions.
+    """
+    decisions, is_live = runs.trace.decisions, runs.trace.is_live
+    rewards = reward.along(decisions.obs, decisions.action, steps, is_live.shape)
+    totals = rewards.sum(2)
+    loudness = jnp.log(runs.scale).reshape(len(totals), -1).mean(1, keepdims=True)
+    scaled = totals * jnp.exp(loudness.mean() - loudness)  # merit is standardised, but R varies with the noise
+    losses = loss(scaled, jax.nn.softmax(merit, axis=1), scaled) * (merit != 0).any(1)
+    if shown is not None:
+        last = slice(-len(shown.actions), None)
+        observations, actions, is_shown = jax.tree.map(lambda x: x[:, None], shown[1:])
+        given = reward.along(observations, actions, Steps(jnp.arange(is_shown.size), is_shown.ravel()), is_shown.shape)
+        run = jax.vmap(lambda raw, scale, noisy: log_prob(raw, scale, noisy, reward.num_choices > 0), (0, None, 0))
+        log_pi = jax.vmap(jax.vmap(run))(decisions.raw[last], runs.scale[last], runs.noisy[last])
+        log_pi = log_pi.sum(2, where=is_live[last])
+        # The demonstration counts as one more sample of average weight, so that the loss has a floor.
+        log_pi = jnp.concatenate([log_pi, -jax.nn.logmeanexp(-log_pi, axis=1, keepdims=True)], 1)
+        sampled = jnp.concatenate([totals[last], given.sum(2)], 1)
+        losses = losses.at[last].set(loss(given.sum(2), jnp.ones(given.shape[:2]), sampled, log_pi))
+    return losses.mean(), rewards
+
+
+def fit(reward: Reward, optimiser: Any, *batch: Any) -> tuple[Reward, Any, jax.Array]:
+    """A few steps down `sampled_loss(reward, *batch)`. Also returns the optimiser's state and the rewards."""
+
+    def objective(params: Any) -> tuple[jax.Array, jax.Array]:
+        return sampled_loss(dataclasses.replace(reward, params=params), *batch)
+
+    def descend(carry: tuple[Any, Any], _: None) -> tuple[tuple[Any, Any], jax.Array]:
+        gradient, rewards = jax.grad(objective, has_aux=True)(carry[0])
+        change, optimiser = OPTIMISER.update(gradient, carry[1])
+        return (optax.apply_updates(carry[0], change), optimiser), rewards
+
+    (params, optimiser), rewards = jax.lax.scan(descend, (reward.params, optimiser), length=3)
+    return dataclasses.replace(reward, params=params), optimiser, rewards[-1]
+
+
+def credit(rewards: jax.Array, merit: jax.Array) -> jax.Array:
+    """What to add to a run's merit so that each decision answers for what follows it, and most for what follows soon.
+
+    The learned reward's share of the merit is replaced by its discounted sum from each decision on. That share is
+    how well R predicts the merit, so a reward that explains nothing changes nothing.
+    """
+    rewards -= rewards.mean(1, keepdims=True)
+    rewards /= root(jnp.square(rewards.sum(2)).mean(1))[:, None, None]
+    totals, is_telling = rewards.sum(2), (merit != 0).any(1)
+    fit = jnp.clip((totals * merit).mean(1).sum() / jnp.maximum(is_telling.sum(), 1), 0, 1)
+    return fit * is_telling[:, None, None] * (to_go(rewards, 1 - 1 / rewards.shape[2]) - totals[..., None])

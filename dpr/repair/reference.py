@@ -73,7 +73,7 @@ def measure(key: jax.Array, problem: Problem, policy: Policy, config: Config) ->
         features=moments(jax.vmap(lambda o, a: features(o, a, num_choices))(obs, action), is_typical),
         raw=jnp.full_like(spread, spread.mean()) if num_choices else spread,
         score=score_units(outcome.scores[:count]),
-        total=root(outcome.total.var(where=is_inside & is_finite)),
+        total=_spread(outcome.total, is_inside & is_finite),
     )
     # Outside the box nothing has to be repaired, but what was safe should stay so.
     goals = targets(problem, points, keys, scales, config)
@@ -84,3 +84,10 @@ def measure(key: jax.Array, problem: Problem, policy: Policy, config: Config) ->
     typical = jnp.where(weight | is_typical, jnp.arange(len(weight)), jnp.argmax(is_typical))  # wild states stay out
     anchor = Anchor(jax.tree.map(lambda x: x[typical], obs), raw[typical], weight.astype(float))
     return Reference(cases, outcome, scales, anchor, num_choices)
+
+
+def _spread(returns: jax.Array, mask: jax.Array) -> jax.Array:
+    """The standard deviation or, if every return is the same, a twentieth of its size."""
+    first = returns[jnp.argmax(mask)]
+    variance = (returns - first).var(where=mask)
+    return root(jnp.where(variance > 0, variance, jnp.square(first / 20)))

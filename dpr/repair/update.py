@@ -3,22 +3,20 @@
 `update` is a differentiable function of the traced settings. Acceptance is elsewhere.
 """
 
-import dataclasses
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
-import optax
 
 from dpr.config import Config
 from dpr.policy.policy import Policy
 from dpr.problem import Problem
 from dpr.repair import irl, policy_step
 from dpr.repair.demonstrations import Demonstrations
-from dpr.repair.exploration import Explored, Steps, explore, log_prob
+from dpr.repair.exploration import Explored, Steps, explore
 from dpr.repair.policy_step import centred, to_go
 from dpr.repair.reference import Cases, Reference, targets
-from dpr.repair.scales import root, shortfall
+from dpr.repair.scales import shortfall
 from dpr.rollout import judge
 
 _NOISE_RANGE = 4.0  # groups explore with up to this many times more, or less, than the typical noise
@@ -57,10 +55,8 @@ def improve(
     def one(state: RepairState, key: jax.Array) -> tuple[RepairState, None]:
         pick_key, point_key, run_key, update_key = jax.random.split(key, 4)
         rows = jax.random.choice(pick_key, len(urgency), (count - count // 4,), p=urgency + 1e-9)
-        points, keys = (
-            jax.random.uniform(point_key, (count // 4, problem.box.dim)),
-            jax.random.split(run_key, count // 4),
-        )
+        points = jax.random.uniform(point_key, (count // 4, problem.box.dim))
+        keys = jax.random.split(run_key, count // 4)
         fresh = Cases(points, jax.random.key_data(keys), targets(problem, points, keys, reference.scales, config))
         cases = jax.tree.map(lambda old, new: jnp.concatenate([old[rows], new]), known, fresh)
         return update(update_key, problem, policy, state, cases, reference, config, demonstrations), None
@@ -113,8 +109,9 @@ def update(
         steps = Steps.of(pick_key, runs.trace.is_live & (is_telling | (task != 0).any((1, 2)))[:, None, None])
         advantages = jnp.broadcast_to(merit[..., None], task.shape)
         if config.learned_reward:
-            state, rewards = _fit_reward(state, runs, steps, merit, shown)
-            advantages += config.reward_share * _credit(rewards, merit)
+            reward, fit, rewards = irl.fit(state.reward, state.reward_fit, runs, steps, merit, shown)
+            state = state._replace(reward=reward, reward_fit=fit)
+            advantages += config.reward_share * irl.credit(rewards, merit)
             if shown is not None:  # where there is a demonstration, the learned reward is a goal of its own
                 advantages = advantages.at[-len(shown.actions) :].add(centred(to_go(rewards[-len(shown.actions) :])))
         # Without the levels, the quietest groups would have all the say.
@@ -130,61 +127,3 @@ def update(
     )
     log_noise = jnp.clip(state.log_noise + 0.5 * jnp.tanh(noise_gradient), -2, 1.5)
     return state._replace(params=params, momentum=momentum, log_noise=log_noise)
-
-
-def _credit(rewards: jax.Array, merit: jax.Array) -> jax.Array:
-    """What to add to a run's merit so that each decision answers for what follows it, and most for what follows soon.
-
-    The learned reward's share of the merit is replaced by its discounted sum from each decision on. That share is
-    how well R predicts the merit, so a reward that explains nothing changes nothing.
-    """
-    rewards -= rewards.mean(1, keepdims=True)
-    rewards /= root(jnp.square(rewards.sum(2)).mean(1))[:, None, None]
-    totals, is_telling = rewards.sum(2), (merit != 0).any(1)
-    fit = jnp.clip((totals * merit).mean(1).sum() / jnp.maximum(is_telling.sum(), 1), 0, 1)
-    return fit * is_telling[:, None, None] * (to_go(rewards, 1 - 1 / rewards.shape[2]) - totals[..., None])
-
-
-def reward_loss(
-    reward: irl.Reward, runs: Explored, steps: Steps, merit: jax.Array, shown: Demonstrations | None = None
-) -> tuple[jax.Array, jax.Array]:
-    """The max-ent IRL loss, and the reward [G, S, N] along the runs.
-
-    In each group the demonstrations are its own runs, weighted by the softmax of their `merit` [G, S]. In the
-    last groups they are the user's, if `shown` has any: one for each group, from that group's conditions.
-    """
-    decisions, is_live = runs.trace.decisions, runs.trace.is_live
-    rewards = reward.along(decisions.obs, decisions.action, steps, is_live.shape)
-    totals = rewards.sum(2)
-    loudness = jnp.log(runs.scale).reshape(len(totals), -1).mean(1, keepdims=True)
-    scaled = totals * jnp.exp(loudness.mean() - loudness)  # merit is standardised, but R varies with the noise
-    losses = irl.loss(scaled, jax.nn.softmax(merit, axis=1), scaled) * (merit != 0).any(1)
-    if shown is not None:
-        last = slice(-len(shown.actions), None)
-        observations, actions, is_shown = jax.tree.map(lambda x: x[:, None], shown[1:])
-        given = reward.along(observations, actions, Steps(jnp.arange(is_shown.size), is_shown.ravel()), is_shown.shape)
-        run = jax.vmap(lambda raw, scale, noisy: log_prob(raw, scale, noisy, reward.num_choices > 0), (0, None, 0))
-        log_pi = (jax.vmap(jax.vmap(run))(decisions.raw[last], runs.scale[last], runs.noisy[last]) * is_live[last]).sum(
-            2
-        )
-        # The demonstration counts as one more sample of average weight, so that the loss has a floor.
-        log_pi = jnp.concatenate([log_pi, -jax.nn.logmeanexp(-log_pi, axis=1, keepdims=True)], 1)
-        sampled = jnp.concatenate([totals[last], given.sum(2)], 1)
-        losses = losses.at[last].set(irl.loss(given.sum(2), jnp.ones(given.shape[:2]), sampled, log_pi))
-    return losses.mean(), rewards
-
-
-def _fit_reward(
-    state: RepairState, runs: Explored, steps: Steps, merit: jax.Array, shown: Any
-) -> tuple[RepairState, jax.Array]:
-    def descend(carry: tuple[Any, Any], _: None) -> tuple[tuple[Any, Any], jax.Array]:
-        params, fit = carry
-        objective = jax.grad(
-            lambda p: reward_loss(dataclasses.replace(state.reward, params=p), runs, steps, merit, shown), has_aux=True
-        )
-        gradient, rewards = objective(params)
-        change, fit = irl.OPTIMISER.update(gradient, fit)
-        return (optax.apply_updates(params, change), fit), rewards
-
-    (params, fit), rewards = jax.lax.scan(descend, (state.reward.params, state.reward_fit), length=3)
-    return state._replace(reward=dataclasses.replace(state.reward, params=params), reward_fit=fit), rewards[-1]

@@ -65,8 +65,8 @@ def falsify(
 ) -> Falsification:
     """Search the box for the lowest robustness (Eq. 1), in at most `budget` rollouts.
 
-    By default: corners, a low-discrepancy screen as large as the budget allows, Bayesian optimisation and a
-    gradient polish. `method` runs one method alone instead. The search ends with the first batch that
+    By default: corners, a low-discrepancy screen as large as the budget allows, a gradient polish and Bayesian
+    optimisation. `method` runs one method alone instead. The search ends with the first batch that
     holds a counterexample, unless `stop_early` is false. The default budget is a few seconds' worth.
     """
     key, policy = checks.as_key(key), checks.as_policy(problem, policy)
@@ -148,10 +148,10 @@ class _Search:
 
     def confirm(self, seen: Runs) -> None:
         """Replay distinct violations alone, and keep those that fail again."""
-        is_free = self.budget == 1  # the only rollout already ran alone
-        limit = min(_MAX_EXAMPLES, self.budget - self.spent + is_free)
+        is_alone = self.budget == 1  # the only rollout already ran alone
+        limit = min(_MAX_EXAMPLES, self.budget - self.spent + is_alone)
         for example, trace in runs.confirmed(self.problem, self.policy, seen, limit):
-            self.spend(not is_free)
+            self.spend(not is_alone)
             if example is not None:
                 self.examples.append((example, trace))
 
