@@ -19,6 +19,7 @@ class Curve(NamedTuple):
     is_defined: Callable[[Array, Array], Any] = lambda low, high: True  # on a whole interval
     span: tuple[float, float] = (-math.inf, math.inf)  # of its values
     turns_at_zero: bool = False  # otherwise it is monotone wherever it is defined
+    is_exact: bool = False  # its values are not rounded, so that a tie can be proved
 
 
 def _secant(x: Form, value: Callable[[Array], Array]) -> tuple[Array, Array, Array, Array, Array]:
@@ -44,7 +45,8 @@ def apply(curve: Curve, x: Form) -> Form:
     result = combine([(slope, x)], _least(*offsets) - slack, _most(*offsets) + slack)
     values = [at_low, at_high, *([curve.value(jnp.clip(0, low, high))] if curve.turns_at_zero else [])]
     least, most = _least(*values), _most(*values)
-    least, most = least - SLACK * jnp.abs(least) - 1e-300, most + SLACK * jnp.abs(most) + 1e-300
+    if not curve.is_exact:
+        least, most = least - SLACK * jnp.abs(least) - 1e-300, most + SLACK * jnp.abs(most) + 1e-300
     limits = jnp.maximum(least, curve.span[0]), jnp.minimum(most, curve.span[1])
     return spoil(Form(result.rows, result.radius, limits), curve.is_defined(low, high))
 
@@ -103,7 +105,7 @@ def _asin_touching(slope: Array) -> tuple[Array, Array]:
 
 
 CURVES = {
-    "abs": Curve(jnp.abs, lambda s: [0 * s], span=(0, math.inf), turns_at_zero=True),
+    "abs": Curve(jnp.abs, lambda s: [0 * s], span=(0, math.inf), turns_at_zero=True, is_exact=True),
     "square": power(2),
     "sqrt": power(0.5),
     "exp": Curve(jnp.exp, lambda s: [jnp.log(s)], span=(0, math.inf)),
