@@ -28,6 +28,7 @@ from dpr.repair.reference import Cases, Reference, measure, targets
 from dpr.rollout import Outcome, ceiling, outcome
 
 CAUGHT = 32  # cases that each search adds to those retained
+_RETAINED = 4 * CAUGHT
 _TRIES = 5  # lengths of one step
 _PATIENCE = 3  # rounds for which a rejected candidate is worked on before it is dropped
 
@@ -91,7 +92,7 @@ class Round(NamedTuple):
 
     is_run: jax.Array  # false for rounds after the end
     num_rollouts: jax.Array  # so far
-    failure_rate: jax.Array  # the search's estimate; NaN if this policy was searched before
+    failure_rate: jax.Array  # the search's estimate; NaN if this round had no screen
     robustness: jax.Array  # the lowest known
     params: Any
     mean_return: jax.Array  # of the candidate, on the fixed sample
@@ -110,10 +111,9 @@ def init(key: jax.Array, problem: Problem, policy: Policy, config: Config | None
     config = sized(problem, policy, config)
     reference_key, repair_key = jax.random.split(key)
     reference = measure(reference_key, problem, policy, config)
-    retained = max(len(reference.cases.points) // 4, 2 * CAUGHT)
 
     def extend(x: jax.Array, fill: Any) -> jax.Array:
-        return jnp.concatenate([x, jnp.full((retained, *x.shape[1:]), fill, x.dtype)])
+        return jnp.concatenate([x, jnp.full((_RETAINED, *x.shape[1:]), fill, x.dtype)])
 
     cases = Cases(*map(extend, reference.cases, (0.5, 0, -jnp.inf)))
     scores, zero = extend(reference.outcome.scores, jnp.inf), jnp.zeros((), int)
@@ -227,13 +227,16 @@ def _lowest(scores: jax.Array, config: Any) -> jax.Array:
 
 def _search(key: jax.Array, problem: Problem, policy: Policy, config: Any, state: LoopState) -> tuple[LoopState, Any]:
     incumbent = policy.with_params(state.params)
-    quota = jnp.where(_lowest(state.scores, config) < 0, config.screen // 32, config.screen)
+    # While failures are at hand, a screen can only add variety: it gets a small share of the rollouts so far.
+    share = jnp.minimum(state.num_rollouts // 16, config.screen // 32) // config.chunk * config.chunk
+    quota = jnp.where(_lowest(state.scores, config) < 0, jnp.maximum(share, state.round == 0), config.screen)
     catch = hunt(
         key,
         lambda points, keys: _outcomes(problem, incumbent, config, points, keys).scores,
         as_method(config.search),
         problem.box.is_free,
         state.reference.scales.score,
+        (acceptance.in_box(state.cases.points, config), acceptance.in_box(state.scores, config)),
         quota,
         config.chunk,
         CAUGHT,
@@ -244,7 +247,7 @@ def _search(key: jax.Array, problem: Problem, policy: Policy, config: Any, state
     # The fixed sample ranks policies while it shows failures; the screens rank those that it cannot.
     best, failures = state.best, (sample < 0).sum()
     is_no_worse = (failures == best.failures) & ((failures > 4) | (catch.failure_rate <= best.failure_rate))
-    found = Best(state.params, failures, catch.failure_rate, state.round, lowest)
+    found = Best(state.params, failures, jnp.nan_to_num(catch.failure_rate, nan=1), state.round, lowest)
     best = optax.tree.where(((failures < best.failures) | is_no_worse) & (best.lowest < 0) | (lowest > 0), found, best)
 
     limits = jax.vmap(functools.partial(ceiling, problem))(catch.points, jax.random.wrap_key_data(catch.keys))
