@@ -61,6 +61,18 @@ def test_exact_and_boolean_values_match_the_definitions(tree, signals):
     assert verdicts.tolist() == [formulas.brute_force(tree, signals, t, boolean=True) > 0 for t in samples]
 
 
+@pytest.mark.parametrize("text", ["G[1,6] (x > 0 -> F[0,2] y > 0)", "x > 0 U[2,12] y > 0", "not (x > 0 S[0,6] y < 0)"])
+def test_exact_gradients_match_finite_differences(text):
+    xy = np.float32(np.random.default_rng(0).permutation(60).reshape(2, 30) - 20.25)  # no two have the same size
+
+    def value(xy):
+        return jnp.nan_to_num(stl.evaluate(text, {"x": xy[0], "y": xy[1]}), posinf=0, neginf=0)
+
+    nudged = jax.vmap(value)(xy + np.eye(60, dtype=np.float32).reshape(60, 2, 30) / 8)
+    for jacobian in (jax.jacrev, jax.jacfwd):
+        np.testing.assert_array_equal(jacobian(value)(xy).reshape(30, 60).T, 8 * (nudged - value(xy)[None]))
+
+
 @settings(max_examples=25)
 @given(formulas.trees, traces)
 def test_smooth_values_keep_their_bounds_and_have_finite_gradients(tree, signals):

@@ -2,6 +2,7 @@
 
 import dataclasses
 import math
+from collections.abc import Callable
 from typing import Any, Literal, Protocol
 
 import jax
@@ -17,8 +18,12 @@ class Algebra(Protocol):
 
     def reduce(self, sign: int, xs: jax.Array) -> jax.Array: ...
 
+    def windows(self, passes: Callable[..., Any], *operands: jax.Array) -> jax.Array:
+        """`passes(pair, *operands)`, which may only slice its operands and pair the slices."""
+        return passes(self.pair, *operands)
 
-class Exact:
+
+class Exact(Algebra):
     """Minimum and maximum. NaN propagates."""
 
     def pair(self, sign: int, a: jax.Array, b: jax.Array) -> jax.Array:
@@ -28,9 +33,27 @@ class Exact:
         # XLA's CPU reductions drop NaN on large arrays, so it is looked for explicitly.
         return jnp.where(jnp.isnan(xs).any(0), jnp.nan, xs.max(0) if sign > 0 else xs.min(0))
 
+    def windows(self, passes: Callable[..., Any], *operands: jax.Array) -> jax.Array:
+        """Each result is one of the operands' samples, so its derivative is that sample's.
+
+        Following where it came from costs one gather, however many passes there are.
+        """
+
+        def winner(sign: int, a: Any, b: Any) -> Any:
+            return self.pair(sign, a[0], b[0]), jnp.where(a[0] >= b[0] if sign > 0 else a[0] <= b[0], a[1], b[1])
+
+        def derivative(primals: Any, tangents: Any) -> tuple[jax.Array, jax.Array]:
+            places = [jnp.arange(len(x)) + sum(map(len, primals[:i])) for i, x in enumerate(primals)]
+            values, place = passes(winner, *zip(primals, places, strict=True))
+            return values, jnp.concatenate(tangents)[place]
+
+        function = jax.custom_jvp(lambda *xs: passes(self.pair, *xs))
+        function.defjvp(derivative)
+        return function(*operands)
+
 
 @dataclasses.dataclass(frozen=True)
-class Smooth:
+class Smooth(Algebra):
     """Log-sum-exp at a temperature.
 
     Plain log-sum-exp lies below a minimum but above a maximum, and can call a violated formula
@@ -63,7 +86,7 @@ class Smooth:
         return self._finish(sign, top, self._weight(sign, xs, top).sum(0), len(xs))
 
 
-class SmoothingError:
+class SmoothingError(Algebra):
     """Counts how far `Smooth` can be from `Exact`, in temperatures, when every predicate is given as 0."""
 
     def pair(self, sign: int, a: jax.Array, b: jax.Array) -> jax.Array:

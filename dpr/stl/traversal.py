@@ -163,12 +163,13 @@ class Traversal:
     def _window(self, side: int, values: jax.Array, width: int, count: int) -> jax.Array:
         if count == 1:
             return self.algebra.reduce(side, values[:width])[None]
-        return slide(functools.partial(self.algebra.pair, side), values, width, count)
+        return self.algebra.windows(lambda pair, xs: slide(functools.partial(pair, side), xs, width, count), values)
 
     def _until(self, side: int, held: jax.Array, goal: jax.Array, width: int, count: int) -> jax.Array:
-        pair = self.algebra.pair
+        def passes(pair: Any, *operands: Any) -> Any:
+            def combine(a: Any, b: Any) -> Any:  # (held throughout the block, goal reached within it)
+                return pair(-side, a[0], b[0]), pair(side, a[1], pair(-side, a[0], b[1]))
 
-        def combine(a: Any, b: Any) -> Any:  # (held throughout the block, goal reached within it)
-            return pair(-side, a[0], b[0]), pair(side, a[1], pair(-side, a[0], b[1]))
+            return slide(combine, operands, width, count)[1]
 
-        return slide(combine, (held, goal), width, count)[1]
+        return self.algebra.windows(passes, held, goal)
