@@ -112,6 +112,7 @@ CURVES = {
     "exp2": Curve(jnp.exp2, lambda s: [jnp.log2(s / math.log(2))], span=(0, math.inf)),
     "expm1": Curve(jnp.expm1, lambda s: [jnp.log(s)], span=(-1, math.inf)),
     "log": Curve(jnp.log, lambda s: [1 / s], lambda low, high: low > 0),
+    "log2": Curve(jnp.log2, lambda s: [1 / (s * math.log(2))], lambda low, high: low > 0),
     "log1p": Curve(jnp.log1p, lambda s: [1 / s - 1], lambda low, high: low > -1),
     "tanh": Curve(jnp.tanh, lambda s: _both(_tanh_touching(s)), span=(-1, 1)),
     "logistic": Curve(jax.lax.logistic, lambda s: _both(2 * _tanh_touching(4 * s)), span=(0, 1)),

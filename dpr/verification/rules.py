@@ -221,6 +221,7 @@ RULES: dict[str, Rule] = {
     "sub": lambda eqn, x, y: ar.subtract(x, y),
     "neg": lambda eqn, x: lift(ar.negate(x)),
     "mul": lambda eqn, x, y: functions.apply(CURVES["square"], lift(x)) if x is y else ar.multiply(x, y),
+    "one_minus_square": lambda eqn, x: ar.subtract(1.0, functions.apply(CURVES["square"], lift(x))),
     "max": _maximum,
     "min": _minimum,
     "clamp": lambda eqn, low, x, high: _minimum(eqn, _maximum(eqn, x, low), high),
