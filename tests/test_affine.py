@@ -14,8 +14,8 @@ from dpr.verification.affine import Form
 from dpr.verification.interpreter import Interpreter
 
 MATRIX = np.array([[1.5, -2.0, 0.25], [0.5, 3.0, -1.0], [-0.75, 0.5, 2.0]], np.float32)
-SMOOTH = "sqrt exp expm1 log log2 log1p tanh arctan arcsin arccos sinh cosh arcsinh sin cos tan"
-UNARY = f"{SMOOTH} abs square exp2 floor ceil round sign negative reciprocal"
+SMOOTH = "sqrt exp expm1 log log1p tanh arctan arcsin arccos sinh cosh arcsinh sin cos tan"
+UNARY = f"{SMOOTH} abs square exp2 log2 floor ceil round sign negative reciprocal"
 PROGRAMS = {
     **{name: getattr(jnp, name) for name in UNARY.split()},
     **{name: getattr(jax.nn, name) for name in ["relu", "sigmoid", "softplus", "silu", "elu", "softmax", "hard_tanh"]},

@@ -80,10 +80,10 @@ def test_a_run_that_is_killed_again_and_again_ends_bit_for_bit_the_same(tmp_path
             time.sleep(rng.uniform(0, 0.05))
             process.send_signal(blow)
             assert "Error" not in process.communicate()[1]
-    with start(
-        "checkpoint", tmp_path / "cut", preexec_fn=lambda: resource.setrlimit(resource.RLIMIT_FSIZE, (2000, 2000))
-    ) as full:
-        assert latest() >= 40 or "OSError" in full.communicate()[1]
+        if before == 0:  # and once, the disk fills up
+            with start("checkpoint", tmp_path / "cut") as process:
+                resource.prlimit(process.pid, resource.RLIMIT_FSIZE, (2000, 2000))
+                assert "File too large" in process.communicate()[1] and process.returncode and latest()
     assert finish(start("checkpoint", tmp_path / "cut")) == expected
 
 
