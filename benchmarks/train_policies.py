@@ -28,7 +28,7 @@ SETTINGS = {
     "inverted_pendulum": (
         MLP((32, 32, 1), limit=1.0),
         [1, 0.2, 1, 1],
-        [(1, {"updates": 100, "noise": 0.1, "step_size": 0.05})],
+        [(1, {"updates": 100, "noise": 0.02, "step_size": 0.01})],
     ),
 }
 
