@@ -1,7 +1,7 @@
 """Repair of third-party policies.
 
-    python -m benchmarks.repair defaults [PROBLEM ...]   dpr.refine as a user runs it, on 5 seeds
-    python -m benchmarks.repair compare [PROBLEM ...]    beside the baselines and with no learned reward, on 3 seeds
+    python -m benchmarks.repair defaults [PROBLEM ...]   dpr.refine as a user runs it
+    python -m benchmarks.repair compare [PROBLEM ...]    beside the baselines and with no learned reward
 
 A policy is judged on 100,000 fresh starts plus the corners, and on 1,000,000 for ppo_pendulum, where the
 goal is 12 failures or fewer.
@@ -21,6 +21,7 @@ from benchmarks import problems
 from dpr import baselines, loop
 from dpr.workflows import checks, harm, runs
 
+SEEDS = range(5)
 LIMIT = 200_000  # rollouts for a baseline; one that has not reached the goal by then counts as if it had
 LAGRANGIAN = {"step_size": 0.12, "noise": 0.3}  # the best of five settings on four of the problems
 
@@ -53,7 +54,7 @@ def defaults(name):
     problem, policy = problems.load(name)
     before, first_return = judged(name, problem, policy)
     print(f"{name}: {before:,} failures before")
-    for seed in range(5):
+    for seed in SEEDS:
         start = time.perf_counter()
         result = dpr.refine(seed, problem, policy)
         seconds, (after, last_return) = time.perf_counter() - start, judged(name, problem, result.policy)
@@ -119,27 +120,37 @@ def race(name, method, seed, equal=None, **settings):
 
 
 def compare(name):
+    """Prints a row for each method, and returns its rollouts to the goal (geometric mean) and its drift (median)."""
     problem, policy = problems.load(name)
-    some, equal = runs.sample(np.random.default_rng(0), problem, policy, 20_000, 256), {}
+    some, equal, means = runs.sample(np.random.default_rng(0), problem, policy, 20_000, 256), {}, {}
     for method in METHODS:
         if method == "simulator gradient" and policy.discrete:
             continue
         rows = []
-        for seed in range(3):
+        for seed in SEEDS:
             spent, result, seconds = race(name, method, seed, equal.get(seed))
             equal.setdefault(seed, spent)
             seen = runs.run(problem, result, some.points, some.keys, 256)
             drift = harm.drift(problem, policy, result, some.points[:64], some.keys[:64])
             rows.append((spent, (seen.score < 0).sum(), seen.total.mean(), drift, seconds))
         failures, total, drift, seconds = np.median(rows, 0)[1:]
+        means[method] = statistics.geometric_mean([row[0] for row in rows]), drift
         print(
-            f"{name:21}{method:19} to goal {statistics.geometric_mean([row[0] for row in rows]):8,.0f} |"
-            f" at equal rollouts: {failures:5.0f} in 20,000,"
+            f"{name:21}{method:19} to goal {means[method][0]:8,.0f} | at equal rollouts: {failures:5.0f} in 20,000,"
             f" return {change(some.total.mean(), total):>7}, drift {drift:.2f}, {seconds:.1f} s",
             flush=True,
         )
+    return means
+
+
+def summarise(tables):
+    for method in list(METHODS)[1:]:
+        ratios = [np.divide(table["dpr"], table[method]) for table in tables if method in table and table[method][1]]
+        rollouts, drift = np.exp(np.log(ratios).mean(0))
+        print(f"dpr over {method}, on {len(ratios)} problems: rollouts {rollouts:.2f}, drift {drift:.2f}")
 
 
 if __name__ == "__main__":
-    for name in sys.argv[2:] or problems.REPAIRS:
-        {"defaults": defaults, "compare": compare}[sys.argv[1]](name)
+    results = list(map({"defaults": defaults, "compare": compare}[sys.argv[1]], sys.argv[2:] or problems.REPAIRS))
+    if sys.argv[1] == "compare":
+        summarise(results)

@@ -2,12 +2,13 @@
 
 import concurrent.futures
 import os
+import sys
 from collections.abc import Callable, Iterable
 from typing import Any
 
 import jax
 import numpy as np
-from tqdm.auto import tqdm
+from tqdm import tqdm
 
 
 def compiler_options() -> dict[str, Any]:
@@ -18,8 +19,8 @@ def compiler_options() -> dict[str, Any]:
 
 def progress_bar(shown: bool | None, label: str, total: float, unit: str) -> tqdm:
     """By default, a bar shows on a terminal or in a notebook, once a second has passed."""
-    return tqdm(desc=label, total=total, unit=unit, disable=None if shown is None else not shown,
-                leave=False, delay=0 if shown else 1)  # fmt: skip
+    is_shown = sys.stderr.isatty() or "ipykernel" in sys.modules if shown is None else shown
+    return tqdm(desc=label, total=total, unit=unit, disable=not is_shown, leave=False, delay=0 if shown else 1)
 
 
 def mesh(devices: Any) -> jax.sharding.Mesh | None:
