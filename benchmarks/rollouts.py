@@ -20,7 +20,7 @@ from dpr import batch, loop
 
 def robustness(problem, policy, count):
     envs = problem.box.sample(jax.random.key(0), count)
-    return timed(jax.jit(jax.vmap(dpr.robustness, (None, None, 0))), problem, policy, envs, repeats=15)
+    return timed(jax.jit(jax.vmap(dpr.robustness, (None, None, 0))), problem, policy, envs)
 
 
 @jax.jit
@@ -60,7 +60,8 @@ def speed():
     np.testing.assert_allclose(
         bare(weights, **envs)[0], dpr.robustness(problem, policy, {k: v[0] for k, v in envs.items()}), atol=1e-4
     )
-    (first, ours), (_, theirs) = robustness(problem, policy, 4096), timed(lambda: bare(weights, **envs), repeats=15)
+    turns = [(*robustness(problem, policy, 4096), timed(lambda: bare(weights, **envs))[1]) for _ in range(9)]
+    first, (_, ours, theirs) = turns[0][0], np.median(turns, 0)  # in turns, because a shared machine's speed drifts
     print(f"dpr {steps / ours / 1e6:.1f}M steps/s (compile {first:.2f} s): {100 * theirs / ours:.0f}% of a bare scan, "
           f"{steps / ours / gymnasium_loop():.0f}x gymnasium with onnxruntime")  # fmt: skip
     dpr.falsify(0, problem, policy, 8192, method="uniform")

@@ -102,7 +102,8 @@ def rollout(system: System, policy: Policy | None, env: Env, key: jax.Array, noi
         if system.horizon % system.hold:  # the last action is held for fewer steps
             following = jax.tree.map(lambda new, old: jax.lax.select(is_due, new, old), following, run)
         signals = sample(system, run, following)
-        return following, (signals, following.reward * is_due, _is_finite((following.state, following.total, signals)))
+        # The state is checked a step late, when it is in memory: XLA would compute a new one twice.
+        return following, (signals, following.reward * is_due, _is_finite((run.state, run.total, signals)))
 
     def period(carry: tuple[Run, jax.Array], inputs: Any) -> tuple[tuple[Run, jax.Array], Any]:
         (run, is_finite), (offset, is_due) = carry, inputs
@@ -137,7 +138,7 @@ def rollout(system: System, policy: Policy | None, env: Env, key: jax.Array, noi
         lambda xs, x: jnp.concatenate([xs.reshape(-1, *x.shape)[: system.horizon], x[None]]), signals, final
     )
     decisions, is_live, rewards = rest
-    return Trace(signals, decisions, is_live, rewards, last.total, is_finite & _is_finite(final))
+    return Trace(signals, decisions, is_live, rewards, last.total, is_finite & _is_finite((last, final)))
 
 
 def judge(problem: Problem, trace: Trace, temperature: Any = None) -> Outcome:

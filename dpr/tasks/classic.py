@@ -20,7 +20,7 @@ def _pendulum_step(state: Env, action: jax.Array, env: Env) -> Env:
 
 
 def _pendulum_reward(state: Env, action: jax.Array, _: Env) -> jax.Array:
-    angle = (state["theta"] + math.pi) % (2 * math.pi) - math.pi
+    angle = state["theta"] - math.tau * jnp.round(state["theta"] / math.tau)
     return -(angle**2 + 0.1 * state["omega"] ** 2 + 0.001 * jnp.clip(action, -2, 2) ** 2)
 
 
