@@ -12,9 +12,11 @@ from tqdm import tqdm
 
 
 def compiler_options() -> dict[str, Any]:
-    """JAX 0.10 still has XLA's older CPU code generator, which compiles a third faster and runs as fast."""
-    is_old = jax.__version_info__ < (0, 11) and jax.default_backend() == "cpu"
-    return {"xla_cpu_use_fusion_emitters": False} if is_old else {}
+    """On a CPU: use its widest vectors, and JAX 0.10's older code generator, which compiles a third faster."""
+    if jax.default_backend() != "cpu":
+        return {}
+    older = {"xla_cpu_use_fusion_emitters": False} if jax.__version_info__ < (0, 11) else {}
+    return {"xla_cpu_prefer_vector_width": 512, **older}
 
 
 def progress_bar(shown: bool | None, label: str, total: float, unit: str) -> tqdm:

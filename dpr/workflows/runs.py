@@ -14,7 +14,7 @@ from dpr.policy.policy import Policy
 from dpr.problem import Problem
 from dpr.rollout import Trace, judge, rollout, simulate
 from dpr.verification.cells import Cells
-from dpr.workflows.host import concatenate, parallel
+from dpr.workflows.host import compiler_options, concatenate, parallel
 
 
 class Runs(NamedTuple):
@@ -48,7 +48,6 @@ class Counterexample:
         return ", ".join(f"{name} = {np.array2string(x, 10**6, precision=5)}" for name, x in self.env.items())
 
 
-@jax.jit
 def _run(problem: Problem, policy: Policy | None, points: jax.Array, keys: jax.Array) -> Any:
     def one(point: jax.Array, key: jax.Array) -> Any:
         values = problem.box.values(point)
@@ -56,6 +55,11 @@ def _run(problem: Problem, policy: Policy | None, points: jax.Array, keys: jax.A
         return values, *judge(problem, trace), _digest(trace)
 
     return jax.vmap(one)(points, keys)
+
+
+@functools.cache
+def _compiled_run() -> Any:
+    return jax.jit(_run, compiler_options=compiler_options())  # not on import, which must start no back end
 
 
 def _digest(trace: Trace) -> jax.Array:
@@ -76,7 +80,7 @@ def run(problem: Problem, policy: Policy | None, points: Any, keys: np.ndarray, 
     """Roll out every point, `chunk` at a time. The last chunk is padded with repeats."""
     points, count = np.asarray(points, problem.box.low.dtype), len(points)
     rows = (np.arange(count + -count % chunk) % count).reshape(-1, chunk)
-    results = concatenate(parallel(lambda row: _run(problem, policy, points[row], keys[row]), rows))
+    results = concatenate(parallel(lambda row: _compiled_run()(problem, policy, points[row], keys[row]), rows))
     values, *rest = (column[:count] for column in results)
     return Runs(points, values, keys, *rest)
 
