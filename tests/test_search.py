@@ -9,6 +9,7 @@ import dpr
 from benchmarks import problems
 from dpr import falsification
 from dpr.falsification import acquisition, gp
+from dpr.falsification.hunt import hunt
 from dpr.workflows import runs
 from tests import toys
 
@@ -157,3 +158,14 @@ def test_thirty_rollouts_falsify_the_published_controllers(data, name):
 
 def test_the_needle_is_found(data):
     assert dpr.falsify(0, *problems.load("ppo_pendulum")).found
+
+
+@pytest.mark.parametrize(("quota", "screened"), [(4096, 64), (0, 0)])
+def test_a_failing_corner_ends_a_screen_and_a_screen_can_be_skipped(quota, screened):
+    def objective(points, keys=None):  # fails at one corner alone
+        return 2.99999 - points.sum(1, keepdims=True)
+
+    known = jax.random.uniform(jax.random.key(1), (64, 3))
+    arguments = (falsification.Corners(), jnp.ones(3, bool), jnp.ones(1), (known, objective(known)), quota, 64, 8)
+    catch = hunt(jax.random.key(0), objective, *arguments)
+    assert catch.num_rollouts == screened + 128 and catch.scores[0] < 0 and np.isnan(catch.failure_rate) == (not quota)
