@@ -8,7 +8,7 @@ import pytest
 import dpr
 from benchmarks import arch, problems
 from dpr.verification.cells import Cells, partition
-from dpr.workflows import prove
+from dpr.workflows import host, prove
 from tests import toys
 
 pytestmark = pytest.mark.filterwarnings("ignore:no effect")
@@ -164,3 +164,15 @@ def test_the_safe_arch_instances_are_proved(data, name):
 def test_the_swing_up_is_never_proved(data):
     verdict = prover_alone(*problems.load("ppo_pendulum"), timeout=60)
     assert verdict.status == "unknown" and 0.5 < verdict.proved_volume < 1
+
+
+def test_verdicts_are_compiled_so_that_a_large_constant_is_read_correctly():
+    rng = np.random.default_rng(0)
+    table, scale, weights = (np.float32(rng.random(shape)) for shape in [(2304, 5), 5, (128, 5)])
+
+    def distances(scale, weights):
+        rows = table * scale[None]
+        return jnp.maximum(jnp.square(rows).sum(1)[:, None] + weights[None, :, 0] - 2 * rows @ weights.T, -9)
+
+    compiled = jax.jit(distances, compiler_options=host.verdict_options())
+    np.testing.assert_allclose(compiled(scale, weights), distances(scale, weights), atol=1e-4)

@@ -43,7 +43,7 @@ def _compiled(structure: Any, shapes: tuple[Any, ...], free: tuple[int, ...]) ->
     bound = jax.jit(jax.vmap(Reach(problem, policy, free), (None, None, 0, 0)))
     with jax.enable_x64(True):
         cells = jax.ShapeDtypeStruct((_batch_size(), problem.box.dim), np.float64)
-        return bound.lower(problem, policy, cells, cells).compile(host.compiler_options())
+        return bound.lower(problem, policy, cells, cells).compile(host.verdict_options())
 
 
 def bounder(problem: Problem, policy: Policy | None) -> Callable[[Cells], tuple[np.ndarray, np.ndarray]]:

@@ -14,7 +14,7 @@ from dpr.policy.policy import Policy
 from dpr.problem import Problem
 from dpr.rollout import Trace, judge, rollout, simulate
 from dpr.verification.cells import Cells
-from dpr.workflows.host import compiler_options, concatenate, parallel
+from dpr.workflows.host import concatenate, parallel, verdict_options
 
 
 class Runs(NamedTuple):
@@ -59,7 +59,7 @@ def _run(problem: Problem, policy: Policy | None, points: jax.Array, keys: jax.A
 
 @functools.cache
 def _compiled_run() -> Any:
-    return jax.jit(_run, compiler_options=compiler_options())  # not on import, which must start no back end
+    return jax.jit(_run, compiler_options=verdict_options())  # not on import, which must start no back end
 
 
 def _digest(trace: Trace) -> jax.Array:
