@@ -141,7 +141,8 @@ def test_the_programs_cover_every_rule():
 
     used = set().union(*(names(jax.make_jaxpr(f)(jnp.zeros(3)).jaxpr) for f in PROGRAMS.values()))
     tables = (rules.RULES, rules.REAL_RULES, rules.BOOLEAN_RULES)
-    assert {name for table in tables for name in table} - used <= {*rules.MOVES, "add_any"}
+    newer = {"log2", "one_minus_square"} if jax.__version_info__ < (0, 11) else set()
+    assert {name for table in tables for name in table} - used <= {*rules.MOVES, "add_any", *newer}
 
 
 @pytest.mark.parametrize("seed", range(8))
