@@ -126,11 +126,12 @@ def posterior(found: Falsification, x: str | None = None, y: str | None = None, 
     centre, spread = scores.mean(), scores.std() or 1
 
     @jax.jit
-    def predict(points: jax.Array, values: jax.Array, grid: jax.Array) -> jax.Array:
+    def predict(points: jax.Array, values: jax.Array, places: jax.Array) -> jax.Array:
         state = method.tell(method.init(jax.random.key(0), box.is_free, 1), points, values[:, None])
-        return gp.predict(method.model(state, 0, state.scores[:, 0])[1], grid.reshape(-1, box.dim) * box.is_free)[0]
+        return gp.predict(method.model(state, 0, state.scores[:, 0])[1], places)[0]
 
-    mean = centre + spread * np.asarray(predict(seen.points[rows], (scores - centre) / spread, grid))
+    places = grid.reshape(-1, box.dim) * np.asarray(box.is_free)
+    mean = centre + spread * np.asarray(predict(seen.points[rows], (scores - centre) / spread, places))
     _field(ax, box, plane, grid, mean, "posterior mean of robustness")
     heights = seen.values[rows, plane[1]] if len(plane) > 1 else scores
     ax.scatter(seen.values[rows, plane[0]], heights, s=6, color="black", clip_on=False, zorder=3)
