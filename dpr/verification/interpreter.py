@@ -175,6 +175,24 @@ class Interpreter:
         return [x if isinstance(x, Opaque) else affine.spoil(lift(x), has_ended) for x in carry]
 
 
+def enclose(closed: Any, lows: Sequence[Any], highs: Sequence[Any], names_errors: bool = False) -> list[Any]:
+    """For each output of a traced function, `(low, high)` in float64 or an `Opaque`, while each input is in its range.
+
+    Each element of a floating-point input has a symbol. A bound of NaN means that the value may be anything.
+    To `jit` or `vmap` this over cells, do so under `jax.enable_x64`.
+    """
+    with jax.enable_x64(True):
+        args, num_rows = [], 1
+        for aval, *ends in zip(closed.in_avals, lows, highs, strict=True):
+            form = affine.interval(*(jnp.broadcast_to(jnp.asarray(x).astype(jnp.float64), aval.shape) for x in ends))
+            if _is_real(aval):
+                form = affine.name_errors(form, num_rows)
+                num_rows = len(form.rows)
+            args.append(form)
+        results = Interpreter(num_rows, names_errors)(closed, *args)
+        return [x if isinstance(x, Opaque) else lift(x).bounds for x in results]
+
+
 class _Step:
     """An equation, equal to any other that does the same to the same types, so that its rule is traced once."""
 

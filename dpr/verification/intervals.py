@@ -14,7 +14,7 @@ from dpr.stl.predicates import break_ties, margin, nested, predicates, restore_t
 from dpr.stl.semantics import prepare
 from dpr.stl.traversal import Traversal
 from dpr.verification import affine
-from dpr.verification.interpreter import Interpreter, Opaque
+from dpr.verification.interpreter import Opaque, enclose
 
 Bounds = tuple[jax.Array, jax.Array]
 
@@ -64,14 +64,17 @@ def traversal(
         with jax.enable_x64(dtype == jnp.float64):
             traced = jax.make_jaxpr(value)(predicate, example, [jax.ShapeDtypeStruct((), dtype)] * len(inner))
 
-        def enclose(sample: Any, inner: Any, traced: Any = traced, predicate: Formula = predicate) -> Bounds:
-            forms = [affine.interval(*pair) for pair in [*(sample[name] for name in sorted(sample)), *inner]]
+        def at_sample(sample: Any, inner: Any, traced: Any = traced, predicate: Formula = predicate) -> Bounds:
             constants = [
-                jnp.asarray(x, aval.dtype) for x, aval in zip(jax.tree.leaves(predicate), traced.in_avals, strict=False)
+                (jnp.asarray(x, aval.dtype),) * 2
+                for x, aval in zip(jax.tree.leaves(predicate), traced.in_avals, strict=False)
             ]
-            return bounds(Interpreter(1)(traced, *constants, *forms)[0])
+            (result,) = enclose(
+                traced, *zip(*constants, *(sample[name] for name in sorted(sample)), *inner, strict=True)
+            )
+            return bounds(result) if isinstance(result, Opaque) else result
 
-        found[predicate] = jax.vmap(enclose)(dict(signals), inner)
+        found[predicate] = jax.vmap(at_sample)(dict(signals), inner)
     return Traversal(functools.partial(leaf, True), Exact(), length, dt, is_closed)
 
 
