@@ -18,14 +18,16 @@ trees = st.recursive(
 )
 
 
-def text(tree):
+def text(tree, unbounded=""):
+    """`unbounded` is the window to write where the tree has none."""
     op, *args = tree
     if isinstance(args[0], str):
         return f"({args[0]} {op} {args[1]})"
     if op in "GFHOUSW":
         window, *args = args
-        op += "[{},{}]".format(*window) if window else ""
-    return f"({op} {text(args[0])})" if len(args) == 1 else f"({text(args[0])} {op} {text(args[1])})"
+        op += "[{},{}]".format(*window) if window else unbounded
+    parts = [text(arg, unbounded) for arg in args]
+    return f"({op} {parts[0]})" if len(args) == 1 else f"({parts[0]} {op} {parts[1]})"
 
 
 def brute_force(tree, signals, t, boolean=False):

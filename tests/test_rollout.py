@@ -1,6 +1,7 @@
 """The rules that keep a verdict true, and the rest of the rollout."""
 
 import dataclasses
+import re
 import subprocess
 import sys
 
@@ -127,7 +128,7 @@ def test_an_action_is_held_and_repeated_at_the_last_sample():
     ],
 )
 def test_the_end_of_the_trace_satisfies_nothing(spec, p, q, expected):
-    assert holds(spec, p=p, q=q or p) == expected
+    assert holds(re.sub(r"\b[pq]\b", r"(\g<0> > 0)", spec), p=p, q=q or p) == expected
 
 
 @pytest.mark.parametrize(

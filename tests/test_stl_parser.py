@@ -1,3 +1,6 @@
+import math
+
+import jax
 import numpy as np
 import pytest
 from hypothesis import given, settings
@@ -16,10 +19,24 @@ from tests import formulas
         ),
         ("\ufeffalways\t(x >\u00a00 // why\r\n  && /* and\r\n why */ y < 1);\r\n", "G (x > 0 and y < 1)"),
         ("~x>0 || !(y!==1) => true", "((not (x > 0)) or (not (y != 1))) -> true"),
-        ("always a -> b", "(always a) -> b"),
         ("0<x<3", "(0 < x) and (x < 3)"),
         ("x / y * z > -x^2", "((x / y) * z) > -(pow(x, 2))"),
-        ("G[0,inf] x", "G x"),
+        ("G[0,end] x", "G x"),
+        ("H[0,inf] x", "H x"),
+        (
+            "ALWAYS x <= 1 AND Eventually[0,END] NOT ABS(x) > 2 Or TRUE Until False",
+            "(G x <= 1) and (F not abs(x) > 2) or true U false",
+        ),
+        (
+            "Always[1,INF] (x IMPLIES NEXT g Iff Once f XOR PREV u UNLESS s SINCE w)",
+            "G[1,inf] (x -> X g iff O f xor Y u W s S w)",
+        ),
+        ("G[0,500ms] F[0, 2 s] G[500ms,end] x", "G[0,0.5] F[0,2] G[0.5,end] x"),
+        ("const float end = 2; G[0,end] x", "G[0,2] x"),
+        ("always (a) and always (b) or eventually c", "((G a) and (G b)) or (F c)"),
+        ("eventually (a) -> eventually (b)", "(F a) -> (F b)"),
+        ("G (once[0,1] a and not b -> prev x > 0)", "G (((O[0,1] a) and (not b)) -> (Y (x > 0)))"),
+        ("p = always a; p -> b", "(G a) -> b"),
         ("G[500ms:2s] s > 0", "G[0.5,2] (s > 0)"),
         ("a U b W c S d & e | f", "((((a U b) W c) S d) and e) or f"),
         ("a unless b", "(G a) or (a U b)"),
@@ -46,6 +63,11 @@ def test_spellings_agree(typed, clean):
         ("G[-1,1] x", "0 <= start"),
         ("G[0s,1] x", "both bounds"),
         ("G[1,2000ms] x", "both bounds"),
+        ("G[0ms,500] x", "both bounds"),
+        ("G[end,end] x", "cannot start at 'end'"),
+        ("G[0,-end] x", "must be a constant"),
+        ("G (x =< 1)", "<="),
+        ("G (x - prev(x) < 1)", r"\(prev x\)"),
         ("F > 0", "operator"),
         ("coss(x) > 0", "did you mean 'cos'"),
         ("pow(x) > 0", "2 argument"),
@@ -120,10 +142,55 @@ def test_any_text_gives_a_formula_or_a_located_error(text):
         assert error.line >= 1 and error.column >= 1
 
 
-@given(formulas.trees)
-def test_a_printed_formula_parses_back(tree):
-    printed = str(stl.parse(formulas.text(tree)))
-    assert str(stl.parse(printed)) == printed
+@given(formulas.trees, st.sampled_from(["", "[0,inf]", "[1,inf]", "[1,end]"]))
+def test_a_printed_formula_parses_back(tree, unbounded):
+    formula = stl.parse(formulas.text(tree, unbounded))
+    again = stl.parse(str(formula))
+    assert [(p.op, p.detail) for p in again.walk()] == [(p.op, p.detail) for p in formula.walk()]
+
+
+@pytest.mark.parametrize(
+    ("text", "wide", "narrow"),
+    [
+        ("always a -> b", "always (a -> b)", "(always a) -> b"),
+        ("G[0,1] (a) => F b", "always[0,1] (a -> (eventually b))", "(always[0,1] a) -> (eventually b)"),
+        ("c and not always a -> b", "always (a -> b)", "(always a) -> b"),
+        ("F G a -> F b", "always (a -> (eventually b))", "(always a) -> (eventually b)"),
+        ("always (a) and b", "always (a and b)", "(always a) and b"),
+        ("G c and G a or b", "always (a or b)", "(always a) or b"),
+        ("G (c -> F a and b)", "eventually (a and b)", "(eventually a) and b"),
+        ("always a until[0,1] b", "always (a until[0,1] b)", "(always a) until[0,1] b"),
+        ("G (prev(x) <= x + 1)", "(prev x)", "prev (x <= x + 1)"),
+        ("G (abs(prev x - x) < 1)", "(prev x)", "prev (x - x)"),
+    ],
+)
+def test_an_ambiguous_reach_is_refused_with_both_readings(text, wide, narrow):
+    with pytest.raises(stl.ParseError, match="ambiguous") as error:
+        stl.parse(text)
+    assert wide in str(error.value) and narrow in str(error.value)
+
+
+def test_the_monitor_reads_ambiguous_text_as_rtamt_does():
+    assert stl.evaluate("always a -> b", {"a": [3.0, -2.0], "b": [-1.0, -5.0]})[0] == 2
+
+
+def test_python_windows_tell_all_time_from_the_end():
+    p = stl.signal("p")
+    built = [stl.always(p, *window) for window in ([], [(0, stl.END)], [(0, math.inf)], [(1, stl.END)])]
+    assert list(map(str, built)) == ["always p", "always p", "always[0,inf] p", "always[1,end] p"]
+    assert jax.tree.structure(built[0]) != jax.tree.structure(built[2])
+
+
+@pytest.mark.parametrize(
+    ("stored", "today"),
+    [
+        ("G[0.1, inf ] F[1s:∞] x // [0,inf]", "G[0.1, end ] F[1s:end] x // [0,inf]"),
+        ("a W[0,inf] (info U[0,2] H[1,inf] b)", "a W[0,end] (info U[0,2] H[1,inf] b)"),
+        ("const int end = 2; G[end,inf] a -> b", "const int end = 2; G[end,END] a -> b"),
+    ],
+)
+def test_a_stored_rule_keeps_its_meaning(stored, today):
+    assert stl.inf_as_end(stored) == today
 
 
 def test_python_operators_build_the_same_formula():

@@ -1,4 +1,5 @@
 import json
+import re
 
 import jax
 import jax.numpy as jnp
@@ -146,3 +147,44 @@ def test_a_violation_is_explained():
     assert worst == stl.Violation("always (x < 2)", -3, 1.5, (1.0, 1.5))
     assert (miss.robustness, miss.time) == (-1, 1.0)
     assert "on a tie at t = 1 s" in str(tie)
+
+
+@pytest.mark.parametrize(
+    ("text", "time", "interval", "is_waiting"),
+    [
+        ("(t >= 0) -> G (x > 0)", 4, (3, 5), False),
+        ("(t < 0) or G (x > 0)", 4, (3, 5), False),
+        ("not (t >= 0 and F (x <= 0))", 4, (3, 5), False),
+        ("(t >= 0) iff G (x > 0)", 4, (3, 5), False),
+        ("(t < 0) xor G (x > 0)", 4, (3, 5), False),
+        ("(G[0,3] x > 0) or G[5,7] x > 0", 5, (5, 5), False),
+        ("t >= 0 -> (G[0,3] x > 0 and G[5,7] x > 0)", 5, (5, 5), False),
+        ("G (t == 1 -> G[1,2] x > 0)", 3, (3, 3), False),
+        ("G (t == 2 -> next x > 0)", 3, (3, 3), False),
+        ("G (t >= 4 -> x > 0)", 4, (4, 5), False),
+        ("G[7,7] historically x > 0", 4, (3, 5), False),
+        ("G (t == 5 -> once[0,2] x > 0)", 5, (5, 5), False),
+        ("G (t == 3 -> F[1,2] x > 0)", 5, (4, 5), False),
+        ("(x > 0) U (t > 6)", 3, (3, 5), False),
+        ("(x > 0) W (t > 6)", 3, (3, 5), False),
+        ("not ((t < 9) U (x < 0))", 3, (3, 5), False),
+        ("F[0,inf] (t > 9)", 7, (0, 7), True),
+        ("not G (t < 9)", 7, (0, 7), True),
+        ("(t < 9) U (x > 5)", 6, (0, 7), True),
+        ("G (t == 3 -> F x > 5)", 6, (3, 7), True),
+    ],
+)
+def test_a_violation_has_the_time_of_the_part_that_fails(text, time, interval, is_waiting):
+    signals = {"t": np.arange(8.0), "x": [1.0, 1.0, 1.0, -0.1, -0.3, -0.2, 2.0, 1.0]}
+    if "==" in text:  # a trigger that holds by a margin, so that robustness is the consequent's
+        text = re.sub(r"t == (\d)", r"abs(t - \1) < 0.5", text)
+    (violation,) = stl.explain(text, signals, is_closed=True)
+    assert (violation.time, violation.interval) == (time, interval)
+    assert ("within the horizon of 7 s" in str(violation)) == is_waiting
+
+
+def test_a_window_of_any_length_is_cut_to_the_trace():
+    signals = {"x": [3.0, 1.0, 2.0]}
+    for text, expected in [("G[0,1e300] x", [1, 1, 2]), ("O[0,1e308] x", [3, 3, 3]), ("x U[1e308,1e308] x", -np.inf)]:
+        np.testing.assert_array_equal(stl.evaluate(text, signals, dt=0.1), expected)
+    assert stl.explain("G F G[0,1e300] x", signals, is_closed=True) == []  # never due

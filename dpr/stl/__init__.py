@@ -2,6 +2,7 @@
 
 from dpr.stl.explanation import Violation, explain
 from dpr.stl.formula import (
+    END,
     Formula,
     always,
     conjuncts,
@@ -19,11 +20,11 @@ from dpr.stl.formula import (
     unless,
     until,
 )
-from dpr.stl.parser import ParseError, parse
+from dpr.stl.parser import ParseError, inf_as_end, parse
 from dpr.stl.semantics import evaluate, satisfied, smoothing_error
 
 __all__ = [
-    "Formula", "ParseError", "Violation", "always", "conjuncts", "constant", "evaluate", "eventually",
-    "explain", "fall", "historically", "next", "once", "parse", "predicate", "prev", "rise", "satisfied",
-    "signal", "since", "smoothing_error", "unless", "until",
+    "END", "Formula", "ParseError", "Violation", "always", "conjuncts", "constant", "evaluate", "eventually",
+    "explain", "fall", "historically", "inf_as_end", "next", "once", "parse", "predicate", "prev", "rise",
+    "satisfied", "signal", "since", "smoothing_error", "unless", "until",
 ]  # fmt: skip

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import enum
 import functools
 import math
 from collections.abc import Callable, Iterator, Mapping
@@ -10,14 +11,23 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
 from dpr.errors import InputError, unknown_name
 
 MAX_DEPTH = 128
 MAX_SIZE = 20_000
 
-Window = tuple[float, float]
-UNBOUNDED: Window = (0.0, math.inf)
+
+class End(enum.Enum):
+    """The type of `END`, which ends a window at the last sample of the run. `math.inf` means all time instead."""
+
+    END = "end"
+
+
+END = End.END
+Window = tuple[float, float | End]
+WHOLE_RUN: Window = (0.0, END)
 
 FUNCTIONS: dict[str, tuple[Callable[..., jax.Array], int | None]] = {  # name: function, number of arguments
     **{name: (getattr(jnp, name), 1) for name in ("abs", "sqrt", "exp", "log", "sin", "cos", "tan", "tanh")},
@@ -32,7 +42,7 @@ ARITHMETIC: dict[str, Callable[..., jax.Array]] = {
     "/": jnp.divide,
     **{name: function for name, (function, _) in FUNCTIONS.items()},
 }
-NUMERIC = {*ARITHMETIC, "signal", "literal", "constant", "function"}
+NUMERIC = {*ARITHMETIC, "signal", "literal", "truth", "constant", "function"}
 COMPARISONS = {"<", "<=", ">", ">=", "==", "!="}
 FUTURE = {"always", "eventually", "until", "next", "s_next"}
 PAST = {"historically", "once", "since", "prev", "s_prev"}
@@ -56,6 +66,8 @@ class Formula:
     detail: Any = dataclasses.field(default=None, metadata={"static": True})  # name, number or window
     taken: frozenset[str] = dataclasses.field(default=frozenset(), metadata={"static": True})
     """Words that the source text used as operators or definitions, so that no signal can have them."""
+    slips: tuple[str, ...] = dataclasses.field(default=(), metadata={"static": True})
+    """What is wrong with the source text's definitions. A monitor can ignore these, and a `Problem` refuses them."""
 
     __add__, __radd__ = _binary("+"), _binary("+", swap=True)
     __mul__, __rmul__ = _binary("*"), _binary("*", swap=True)
@@ -122,7 +134,9 @@ class Formula:
             case "signal":
                 return self.detail[0] + "".join(f"[{index}]" for index in self.detail[1:])
             case "literal":
-                return {math.inf: "true", -math.inf: "false"}.get(self.detail, _number(self.detail))
+                return _number(self.detail).replace("inf", "1e999")  # outside a window, `inf` would name a signal
+            case "truth":
+                return "true" if self.detail > 0 else "false"
             case "constant":
                 return self.detail or str(self.value)
             case "function":
@@ -134,7 +148,7 @@ class Formula:
             case op if op in FUNCTIONS:
                 return f"{op}({', '.join(parts)})"
         word = self.op
-        if self.detail not in (None, UNBOUNDED):
+        if self.detail not in (None, (0.0, math.inf) if self.op in PAST else WHOLE_RUN):
             word += f"[{_number(self.detail[0])},{_number(self.detail[1])}]"
         return f"{word} {parts[0]}" if len(parts) == 1 else f" {word} ".join(parts)
 
@@ -142,8 +156,8 @@ class Formula:
         return f"Formula({str(self)!r})"
 
 
-def _number(value: float) -> str:
-    return repr(float(value)).removesuffix(".0")
+def _number(value: float | End) -> str:
+    return "end" if value is END else repr(float(value)).removesuffix(".0")
 
 
 def _needs_brackets(parent: Formula, child: Formula) -> bool:
@@ -157,31 +171,44 @@ def _needs_brackets(parent: Formula, child: Formula) -> bool:
 def _lift(value: Any) -> Formula:
     if isinstance(value, Formula):
         return value
-    if isinstance(value, bool):
-        return Formula("literal", detail=math.inf if value else -math.inf)
+    if isinstance(value, bool | np.bool_):
+        return truth(bool(value))
     if isinstance(value, int | float):
         return Formula("literal", detail=float(value))
     return Formula("constant", value=value)
 
 
+def _window(op: str, window: Window) -> Window:
+    try:
+        start, end = window
+        start, seconds = float(start), math.inf if end is END else float(end)
+    except (TypeError, ValueError, OverflowError):
+        raise InputError(f"the window of '{op}' must be (start, end) in seconds; its end may be stl.END") from None
+    if not 0 <= start <= seconds or math.isinf(start):
+        raise InputError(f"the window [{start:g},{seconds:g}] of '{op}' must have 0 <= start <= end")
+    return start, END if end is END and op in FUTURE else seconds  # the past always ends at time 0
+
+
 def node(op: str, *operands: Any, window: Window | None = None) -> Formula:
     """Apply an operator. Chains of `and`, `or` and `+` stay flat, so that their length is not nesting."""
     args = tuple(map(_lift, operands))
+    slips = tuple(dict.fromkeys(slip for arg in args for slip in arg.slips))
     if op == "neg" and args[0].op == "literal":
         return Formula("literal", detail=-args[0].detail)
     if op in ("and", "or", "+") and args[0].op == op:
         args = (*args[0].args, *args[1:])
-    if window is not None:
-        window = (float(window[0]), float(window[1]))
-        if not 0 <= window[0] <= window[1] or math.isinf(window[0]):
-            raise InputError(f"the window [{window[0]:g},{window[1]:g}] of '{op}' must have 0 <= start <= end")
-    result = Formula(op, args, detail=window)
+    result = Formula(op, args, detail=None if window is None else _window(op, window), slips=slips)
     depth, size = result.extent
     if depth > MAX_DEPTH:
         raise InputError(f"the formula is nested more than {MAX_DEPTH} levels deep")
     if size > MAX_SIZE:
         raise InputError(f"the formula has more than {MAX_SIZE} parts once its names are expanded")
     return result
+
+
+def truth(holds: bool) -> Formula:
+    """`true` or `false`, whose robustness is infinite."""
+    return Formula("truth", detail=math.inf if holds else -math.inf)
 
 
 def signal(name: str) -> Formula:
@@ -199,39 +226,44 @@ def predicate(function: Callable[[Mapping[str, jax.Array]], jax.Array]) -> Formu
     return Formula("function", detail=function)
 
 
-def always(p: Formula, window: Window = UNBOUNDED) -> Formula:
-    """`p` holds at every sample of the window, in seconds from now."""
+def always(p: Formula, window: Window = WHOLE_RUN) -> Formula:
+    """`p` holds at every sample of the window, in seconds from now.
+
+    A window that ends at `END`, as the default does, ends with the run. One that ends at `math.inf` is all time.
+    """
     return node("always", p, window=window)
 
 
-def eventually(p: Formula, window: Window = UNBOUNDED) -> Formula:
+def eventually(p: Formula, window: Window = WHOLE_RUN) -> Formula:
     """`p` holds at some sample of the window."""
     return node("eventually", p, window=window)
 
 
-def historically(p: Formula, window: Window = UNBOUNDED) -> Formula:
+def historically(p: Formula, window: Window = WHOLE_RUN) -> Formula:
     """`p` held at every sample of the window, in seconds before now."""
     return node("historically", p, window=window)
 
 
-def once(p: Formula, window: Window = UNBOUNDED) -> Formula:
+def once(p: Formula, window: Window = WHOLE_RUN) -> Formula:
     """`p` held at some sample of the window."""
     return node("once", p, window=window)
 
 
-def until(p: Formula, q: Formula, window: Window = UNBOUNDED) -> Formula:
+def until(p: Formula, q: Formula, window: Window = WHOLE_RUN) -> Formula:
     """`q` holds at some sample of the window, and `p` at every sample from now to the one before."""
     return node("until", p, q, window=window)
 
 
-def since(p: Formula, q: Formula, window: Window = UNBOUNDED) -> Formula:
+def since(p: Formula, q: Formula, window: Window = WHOLE_RUN) -> Formula:
     """`q` held at some sample of the window, and `p` at every sample after it up to now."""
     return node("since", p, q, window=window)
 
 
-def unless(p: Formula, q: Formula, window: Window = UNBOUNDED) -> Formula:
+def unless(p: Formula, q: Formula, window: Window = WHOLE_RUN) -> Formula:
     """`until`, except that `q` need not come if `p` holds to the end of the window."""
-    return always(p, (0.0, window[1])) | until(p, q, window)
+    start, end = _window("until", window)
+    # Only `always` carries a claim about all time: once `p` has failed, no later `q` matters.
+    return always(p, (0.0, end)) | until(p, q, (start, END if end == math.inf else end))
 
 
 def next(p: Formula, *, strong: bool = False) -> Formula:
@@ -252,6 +284,26 @@ def rise(p: Formula) -> Formula:
 def fall(p: Formula) -> Formula:
     """`p` held at the previous sample and does not now."""
     return prev(p) & ~p
+
+
+def looks_ahead(formula: Formula) -> bool:
+    """Whether the formula has a future operator."""
+    return any(part.op in FUTURE for part in formula.walk())
+
+
+def is_for_all_time(formula: Formula) -> bool:
+    """Whether the formula demands something throughout a window that ends at `inf`, so that no finite run proves it."""
+
+    @functools.cache
+    def demands(part: Formula, sign: int) -> bool:  # `sign` is -1 where the part has to be false
+        if part.op in (("always",) if sign > 0 else ("eventually", "until")) and part.detail[1] == math.inf:
+            return True
+        if part.op in ("iff", "xor"):
+            return any(demands(arg, side) for arg in part.args for side in (1, -1))
+        is_first_negated = part.op in ("not", "->")
+        return any(demands(arg, -sign if is_first_negated and i == 0 else sign) for i, arg in enumerate(part.args))
+
+    return demands(formula, 1)
 
 
 def conjuncts(formula: Formula) -> tuple[Formula, ...]:

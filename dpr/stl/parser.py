@@ -3,14 +3,16 @@
 import dataclasses
 import functools
 import math
+import numbers
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import lark
 
 from dpr.errors import InputError, unknown_name
 from dpr.stl import formula as f
-from dpr.stl.formula import Formula, Window
+from dpr.stl.ambiguity import Scopes
+from dpr.stl.formula import END, End, Formula, Window
 
 MAX_LENGTH = 100_000
 
@@ -23,6 +25,7 @@ _SPELLINGS = {
 _OPERATORS = {spelling: op for op, spellings in _SPELLINGS.items() for spelling in spellings.split()}
 _WORD_TOKENS = {"XOR", "IFF", "SINCE", "UNLESS", "UNTIL", "STEP", "WINDOWED", "TRUTH"}
 _UNITS = {"s": 1.0, "ms": 1e3, "us": 1e6, "ns": 1e9}
+_INFINITY = ("inf", "infinity", "∞")
 _EDGES = {"rise": f.rise, "fall": f.fall}
 
 
@@ -35,12 +38,62 @@ class ParseError(InputError):
         self.line, self.column = line, column
 
 
+class Reading(NamedTuple):
+    """Text as read with RTAMT's precedence."""
+
+    formula: Formula
+    ambiguities: list[ParseError]  # where the writer may well have meant other brackets
+
+
 def parse(text: str, **constants: Any) -> Formula:
     """Parse a specification. Keywords give values, which may be traced, to names in the text.
 
     >>> str(parse("G[0,2] (x - 1 <= limit)", limit=3.0))
     'always[0,2] (x - 1 <= limit)'
     """
+    formula, ambiguities = read(text, constants)
+    if ambiguities:
+        raise ambiguities[0]
+    return formula
+
+
+def read(text: str, constants: dict[str, Any] | None = None) -> Reading:
+    """`parse`, but with ambiguities returned instead of raised."""
+    tree, tokens = _syntax(text)
+    builder = _Builder(constants or {})
+    try:
+        formula = builder.transform(tree)
+    except lark.exceptions.VisitError as error:
+        if not isinstance(error.orig_exc, InputError) or isinstance(error.orig_exc, ParseError):
+            raise error.orig_exc from None
+        meta = error.obj.meta  # type: ignore[union-attr]
+        raise ParseError(str(error.orig_exc), meta.line, meta.column) from None
+    words = {str(token) for token in tokens if token.type in _WORD_TOKENS}
+    formula = dataclasses.replace(formula, taken=frozenset(words | builder.names.keys()), slips=tuple(builder.slips))
+    return Reading(formula, builder.ambiguities)
+
+
+def inf_as_end(text: str) -> str:
+    """A rule stored by dpr 0.1, where a window to `inf` ended with the run, in the words that mean so today.
+
+    >>> inf_as_end("always[0.1,inf] (x < 1)")
+    'always[0.1,end] (x < 1)'
+    """
+    tree, tokens = _syntax(text)
+    word = "END" if "end" in tokens else "end"  # the text may have a constant called `end`
+    bounds: list[Any] = [
+        window.children[1]
+        for operator in tree.iter_subtrees()
+        for token, window in zip(operator.children, operator.children[1:], strict=False)
+        if isinstance(window, lark.Tree) and window.data == "window" and _op(str(token)) not in f.PAST
+    ]
+    for bound in sorted(bounds, key=lambda bound: -bound.meta.start_pos):
+        if bound.children[1] in _INFINITY:
+            text = text[: bound.meta.start_pos] + word + text[bound.meta.end_pos :]
+    return text
+
+
+def _syntax(text: str) -> tuple[lark.Tree, list[lark.Token]]:
     if len(text) > MAX_LENGTH:
         raise ParseError(f"the specification is longer than {MAX_LENGTH} characters")
     parser = _grammar().parse_interactive(text)
@@ -55,16 +108,7 @@ def parse(text: str, **constants: Any) -> Formula:
         tree = parser.feed_eof(tokens[-1] if tokens else None)
     except lark.UnexpectedInput as error:
         raise _explain(error, text, tokens) from None
-    builder = _Builder(constants)
-    try:
-        formula = builder.transform(tree)
-    except lark.exceptions.VisitError as error:
-        if not isinstance(error.orig_exc, InputError) or isinstance(error.orig_exc, ParseError):
-            raise error.orig_exc from None
-        meta = error.obj.meta  # type: ignore[union-attr]
-        raise ParseError(str(error.orig_exc), meta.line, meta.column) from None
-    words = {str(token) for token in tokens if token.type in _WORD_TOKENS}
-    return dataclasses.replace(formula, taken=frozenset(words | builder.names.keys()))
+    return tree, tokens
 
 
 @functools.cache
@@ -92,6 +136,8 @@ def _explain(error: lark.UnexpectedInput, text: str, tokens: list[lark.Token]) -
     hint = ""
     if "[]" in nearby or "<>" in nearby:
         hint = "; write G for always and F for eventually"
+    elif "=<" in nearby:
+        hint = "; write <= to compare"
     elif word == "=":
         hint = "; write == to compare"
     elif before and before[0].type in _WORD_TOKENS:
@@ -99,8 +145,9 @@ def _explain(error: lark.UnexpectedInput, text: str, tokens: list[lark.Token]) -
     return ParseError(f"unexpected {word!r}{hint}", error.line, error.column)
 
 
-def _op(token: lark.Token) -> str:
-    return _OPERATORS.get(token, str(token))
+def _op(token: str) -> str:
+    word = token if token in _OPERATORS else token.lower()
+    return _OPERATORS.get(word, word)
 
 
 @lark.v_args(inline=True)
@@ -111,6 +158,29 @@ class _Builder(lark.visitors.Transformer_NonRecursive):
         super().__init__()
         self.given = constants
         self.names = {name: f.constant(name, value) for name, value in constants.items()}
+        self.defined: set[str] = set()
+        self.unused = set(constants)
+        self.slips: list[str] = []
+        self.scopes = Scopes()
+        self.ambiguities: list[ParseError] = []
+
+    def _define(self, name: str, value: Formula) -> None:
+        if name in self.defined:
+            self.slips.append(f"'{name}' is defined twice; give each definition its own name")
+        self.names[name] = value
+        self.defined.add(name)
+        self.unused.add(name)
+
+    def _note(self, token: lark.Token, ambiguity: str | None) -> None:
+        if ambiguity:
+            self.ambiguities.append(_at(token, ambiguity))
+
+    def _infix(self, result: Formula, *parts: Any, window: Window | None = None) -> Formula:
+        """Check the operands and operators, in the order written, of which `result` was built."""
+        for left, op, right in zip(parts[::2], parts[1::2], parts[2::2], strict=False):
+            self._note(op, self.scopes.infix(left, _op(op), right, window))
+        self.scopes.ends_with(result, parts[-1])
+        return result
 
     def start(self, *statements: tuple[Formula, Any, bool] | None) -> Formula:
         formulas = [statement for statement in statements if statement]
@@ -121,8 +191,16 @@ class _Builder(lark.visitors.Transformer_NonRecursive):
                 message = "a second formula starts here; join the two with 'and', or name the first"
                 raise ParseError(message, place.line, place.column)
         formula, place, is_named = formulas[-1]
-        if is_named and formula.op == "literal":
+        if is_named and formula.op in ("literal", "truth"):
             raise _at(place, f"'=' defines the name '{place}'; write == to compare")
+        for name in sorted(self.unused - ({str(place)} if is_named else set())):
+            if name in self.defined:
+                self.slips.append(
+                    f"'{name}' is defined but never used, and only the last statement is checked; "
+                    "use it there, as with 'and', or delete it"
+                )
+            else:
+                self.slips.append(f"'{name}' is given a value but never used; check its spelling, or leave it out")
         return formula
 
     def declaration(self, _: lark.Token) -> None:
@@ -131,21 +209,27 @@ class _Builder(lark.visitors.Transformer_NonRecursive):
     def constant(self, _: lark.Token, name: lark.Token, value: Formula) -> None:
         if value.op != "literal":
             raise _at(name, f"the constant '{name}' must be a number")
-        self.names[str(name)] = f.constant(str(name), self.given.get(name, value.detail))
+        self._define(str(name), f.constant(str(name), self.given.get(name, value.detail)))
 
     def definition(self, name: lark.Token, value: Formula) -> tuple[Formula, Any, bool]:
-        self.names[str(name)] = value
+        if name in self.given:
+            self.slips.append(f"the definition of '{name}' hides the value given for it; write const float {name} =")
+        self._define(str(name), self.group(value))
         return value, name, True
+
+    def group(self, value: Formula) -> Formula:
+        self.scopes.close(value)
+        return value
 
     @lark.v_args(inline=True, meta=True)
     def result(self, meta: lark.tree.Meta, value: Formula) -> tuple[Formula, Any, bool]:
         return value, meta, False
 
     def binary(self, left: Formula, op: lark.Token, right: Formula) -> Formula:
-        return f.node(_op(op), left, right)
+        return self._infix(f.node(_op(op), left, right), left, op, right)
 
     def chain(self, *parts: Any) -> Formula:
-        return f.node(_op(parts[1]), *parts[::2])
+        return self._infix(f.node(_op(parts[1]), *parts[::2]), *parts)
 
     def implication(self, *parts: Any) -> Formula:
         if len(parts) > 3:
@@ -153,13 +237,18 @@ class _Builder(lark.visitors.Transformer_NonRecursive):
         return self.binary(*parts)
 
     def temporal(self, left: Formula, op: lark.Token, window: Window | None, right: Formula) -> Formula:
-        return getattr(f, _op(op))(left, right, window or f.UNBOUNDED)
+        result = getattr(f, _op(op))(left, right, window or f.WHOLE_RUN)
+        return self._infix(result, left, op, right, window=window)
 
     def unary(self, op: lark.Token, operand: Formula) -> Formula:
-        return f.node(_op(op), operand)
+        result = f.node(_op(op), operand)
+        self._note(op, self.scopes.prefix(result))
+        return result
 
     def windowed(self, op: lark.Token, window: Window | None, operand: Formula) -> Formula:
-        return f.node(_op(op), operand, window=window or f.UNBOUNDED)
+        result = f.node(_op(op), operand, window=window or f.WHOLE_RUN)
+        self._note(op, self.scopes.prefix(result))
+        return result
 
     def comparison(self, *parts: Any) -> Formula:
         links = [self.binary(*parts[i : i + 3]) for i in range(0, len(parts) - 1, 2)]
@@ -175,36 +264,47 @@ class _Builder(lark.visitors.Transformer_NonRecursive):
         return Formula("literal", detail=float(token.replace("−", "-")))
 
     def truth(self, token: lark.Token) -> Formula:
-        return Formula("literal", detail=math.inf if _op(token) == "true" else -math.inf)
+        return f.truth(_op(token) == "true")
 
     def name(self, token: lark.Token, *indices: lark.Token) -> Formula:
+        self.unused.discard(str(token))
         named = self.names.get(str(token), f.signal(str(token)))
         return functools.reduce(Formula.__getitem__, map(int, indices), named)
 
-    def call(self, name: lark.Token, *args: Formula) -> Formula:
+    def call(self, token: lark.Token, *args: Formula) -> Formula:
+        name = token.lower()
+        if name in ("prev", "next"):
+            raise InputError(f"inside arithmetic '{name}' needs brackets around it, as in ({name} {args[0]})")
         if name not in f.FUNCTIONS and name not in _EDGES:
-            raise unknown_name("function", name, [*f.FUNCTIONS, *_EDGES, "always", "eventually"])
-        build: Callable[..., Formula] = _EDGES.get(name, functools.partial(f.node, str(name)))
+            raise unknown_name("function", str(token), [*f.FUNCTIONS, *_EDGES, "always", "eventually"])
+        build: Callable[..., Formula] = _EDGES.get(name, functools.partial(f.node, name))
         arity = 1 if name in _EDGES else f.FUNCTIONS[name][1]
         if arity not in (None, len(args)):
             raise InputError(f"'{name}' takes {arity} argument(s), not {len(args)}")
         return build(*args)
 
-    def bound(self, minus: lark.Token | None, token: lark.Token, unit: lark.Token | None) -> tuple[float, Any]:
-        if unit is not None and unit not in _UNITS:
+    def bound(self, minus: lark.Token | None, token: lark.Token, unit: lark.Token | None) -> tuple[float | End, Any]:
+        if unit is not None and unit.lower() not in _UNITS:
             raise unknown_name("unit", unit, _UNITS)
         if token.type == "NUMBER":
             value = self.number(token).detail
-        elif token in ("inf", "∞"):
-            value = math.inf
-        else:
+        elif token in self.names:
             named = self.name(token)
             value = named.detail if named.op == "literal" else named.value
-            if not isinstance(value, int | float):
-                raise InputError(f"the bound '{token}' must be a constant, and cannot be traced")
-        return (-value if minus else value) / _UNITS[unit or "s"], unit
+        else:
+            value = END if token.lower() == "end" else math.inf if token.lower() in _INFINITY else None
+        if value is END and not minus:
+            return END, unit
+        if not isinstance(value, numbers.Real):
+            raise InputError(f"the bound '{token}' must be a constant, 'end' or 'inf', and cannot be traced")
+        return (-1 if minus else 1) * float(value) / _UNITS[(unit or "s").lower()], unit
 
-    def window(self, start: tuple[float, Any], end: tuple[float, Any]) -> Window:
-        if (start[1] is None) != (end[1] is None) and math.isfinite(end[0]):
+    def window(self, first: tuple[float | End, Any], last: tuple[float | End, Any]) -> Window:
+        (start, start_unit), (end, end_unit) = first, last
+        if start is END:
+            raise InputError("a window cannot start at 'end'; write the time of the last sample, in seconds")
+        is_start_bare = start_unit is None and start != 0  # zero is the same in every unit
+        is_end_bare = end_unit is None and end not in (END, math.inf)
+        if (is_start_bare and end_unit) or (is_end_bare and start_unit):
             raise InputError("put units on both bounds or on neither")
-        return start[0], end[0]
+        return start, end

@@ -1,5 +1,6 @@
 """The value of a predicate at one sample."""
 
+import math
 from collections.abc import Mapping
 from typing import Any
 
@@ -35,6 +36,20 @@ def check_names(formula: Formula, signals: Signals) -> None:
             raise unknown_name("signal", part.detail[0], signals)
 
 
+def is_flag(part: Formula, signals: Signals) -> bool:
+    """Whether the part is a Boolean signal."""
+    return part.op == "signal" and signals[part.detail[0]].dtype == bool
+
+
+def is_flag_test(part: Formula, signals: Signals) -> bool:
+    """Whether the part compares a Boolean signal with `true` or `false`, as `crashed == false` does."""
+    return (
+        part.op in ("==", "!=")
+        and any(side.op == "truth" for side in part.args)
+        and any(is_flag(side, signals) for side in part.args)
+    )
+
+
 def margin(predicate: Formula, sample: Signals, inner: Mapping[int, jax.Array]) -> jax.Array:
     """By how much the predicate holds. `inner` has the value of each nested formula, by `id`."""
 
@@ -42,7 +57,7 @@ def margin(predicate: Formula, sample: Signals, inner: Mapping[int, jax.Array]) 
         if id(part) in inner:
             return inner[id(part)]
         match part.op:
-            case "literal":
+            case "literal" | "truth":
                 return part.detail
             case "constant":
                 return _scalar(part, part.value)
@@ -55,8 +70,10 @@ def margin(predicate: Formula, sample: Signals, inner: Mapping[int, jax.Array]) 
         return ARITHMETIC[part.op](*map(number, part.args))
 
     if predicate.op not in COMPARISONS:
-        is_flag = predicate.op == "signal" and sample[predicate.detail[0]].dtype == bool
-        return jnp.asarray(2 * number(predicate) - 1 if is_flag else number(predicate))
+        return jnp.asarray(2 * number(predicate) - 1 if is_flag(predicate, sample) else number(predicate))
+    if is_flag_test(predicate, sample):
+        agreement = math.prod(jnp.sign(margin(side, sample, inner)) for side in predicate.args)
+        return jnp.asarray(agreement if predicate.op == "==" else -agreement)
     left, right = map(number, predicate.args)
     gap = jnp.subtract(*((right, left) if predicate.op[0] == "<" else (left, right)))
     return {"==": -abs(gap), "!=": abs(gap)}[predicate.op] if predicate.op in ("==", "!=") else gap

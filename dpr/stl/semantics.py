@@ -11,7 +11,7 @@ import jax.numpy as jnp
 from dpr.errors import InputError
 from dpr.stl.algebra import Algebra, Exact, Smooth, SmoothingError
 from dpr.stl.formula import Formula
-from dpr.stl.parser import parse
+from dpr.stl.parser import read
 from dpr.stl.predicates import Signals, break_ties, check_names, margin, nested
 from dpr.stl.traversal import Traversal, reach
 
@@ -35,7 +35,7 @@ def monitor(signals: Signals, dt: float, algebra: Algebra, *, is_closed: bool = 
 
 def prepare(formula: Formula | str, signals: Signals, dt: float) -> tuple[Formula, dict[str, jax.Array]]:
     """Parse the formula and check it against the trace."""
-    formula = parse(formula) if isinstance(formula, str) else formula
+    formula = read(formula).formula if isinstance(formula, str) else formula
     arrays = {name: jnp.asarray(values) for name, values in signals.items()}
     lengths = {name: len(values) if values.ndim else 0 for name, values in arrays.items()}
     if len(set(lengths.values())) != 1 or 0 in lengths.values():

@@ -15,10 +15,12 @@ import jax.numpy as jnp
 
 from dpr.errors import InputError
 from dpr.stl.algebra import Algebra
-from dpr.stl.formula import COMPARISONS, FUTURE, NUMERIC, PAST, Formula
+from dpr.stl.formula import COMPARISONS, END, FUTURE, NUMERIC, PAST, Formula
 
 Leaf = Callable[[Formula, int], jax.Array]
 """Maps a predicate and a sign (-1 negates it) to its robustness at every sample."""
+
+FARTHEST = 2**53  # samples; a longer finite window counts as this long, which no trace is
 
 _STEPS = {"next": -1, "s_next": 1, "prev": -1, "s_prev": 1}
 _SIGNS = {"always": -1, "historically": -1, "eventually": 1, "once": 1, "until": 1, "since": 1, **_STEPS}
@@ -34,9 +36,9 @@ def steps(formula: Formula, dt: float) -> tuple[int, float]:
         return 1, 1
 
     def count(seconds: float) -> Any:
-        exact = seconds / dt
-        if math.isinf(exact):
-            return exact
+        if seconds in (END, math.inf):
+            return math.inf
+        exact = min(seconds / dt, FARTHEST)
         if abs(exact - round(exact)) > 1e-6 * exact:
             raise InputError(f"the bound {seconds:g} of '{formula.op}' is not a multiple of dt = {dt:g}")
         return round(exact)
@@ -120,12 +122,18 @@ class Traversal:
             return self.leaf(formula, sign)[lo:hi]
         return self._temporal(formula, lo, hi, sign, end)
 
+    def quantifier(self, formula: Formula, sign: int, end: int) -> tuple[int, int]:
+        """+1 if a temporal operator looks for one sample and -1 if it demands them all, and its operands' `end`."""
+        side = sign * _SIGNS[formula.op]
+        return side, -side if self._is_open(formula) else end
+
+    def _is_open(self, formula: Formula) -> bool:
+        return self.is_closed and formula.op in FUTURE and math.isinf(steps(formula, self.dt)[1])
+
     def _temporal(self, formula: Formula, lo: int, hi: int, sign: int, end: int) -> jax.Array:
-        side = sign * _SIGNS[formula.op]  # +1 looks for one sample, -1 demands them all
+        side, inner_end = self.quantifier(formula, sign, end)
         is_future = formula.op in FUTURE
         start, stop = steps(formula, self.dt)
-        is_open = self.is_closed and is_future and math.isinf(stop)
-        inner_end = -side if is_open else end
         is_strong = formula.op == "s_next" and sign > 0
         fill = inner_end if inner_end and is_future and not is_strong else -side
         # One sample outside the trace stands for all of them.
@@ -148,8 +156,8 @@ class Traversal:
             values = self._until(side, held[start:], values, width, count)
             if start:
                 values = self.algebra.pair(-side, self._window(-side, held, start, count), values)
-        if is_open and end == side:  # the enclosing operator decides the samples where no window fits
-            fits = jnp.arange(lo, hi) + reach(formula, self.dt) < self.length
+        if self._is_open(formula) and end == side:  # the enclosing operator decides the samples where no window fits
+            fits = jnp.arange(lo, hi) < max(self.length - reach(formula, self.dt), 0)
             values = jnp.where(fits, values, end * jnp.inf)
         return values if is_future else values[::-1]
 

@@ -12,7 +12,6 @@ from dpr.problem import Box, Problem, System
 from dpr.repair import learning
 from dpr.repair.exploration import Explored
 from dpr.repair.policy_step import centred, to_go
-from dpr.stl import Formula, always
 from dpr.workflows import checks, host
 
 
@@ -38,7 +37,7 @@ def train(
     `noise` and `step_size` are in units of the policy's output before any final squash. The step shrinks to a
     twentieth over the run, and the noise to a fifth. `discount` is for each decision. An update takes 256 rollouts.
     """
-    problem = Problem(system, box, always(Formula("literal", detail=1.0)))
+    problem = Problem(system, box, "always true")
     key, policy = checks.as_key(key), checks.as_trainable(problem, policy)
     checks.positive("updates", updates)
     if system.reward is None:
