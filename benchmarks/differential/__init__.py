@@ -1,0 +1,1 @@
+"""The parts of the differential test of the prover, which `benchmarks.soundness` runs."""
