@@ -7,6 +7,7 @@ import argparse
 import collections
 import concurrent.futures
 import dataclasses
+import functools
 import gc
 import hashlib
 import multiprocessing
@@ -23,6 +24,8 @@ from benchmarks.differential.programs import generate
 CHUNK = 125  # programs that are compiled together
 CHUNKS_IN_A_LIFE = 100  # of a worker, whose caches make it faster and larger as it goes
 LOOP_EVERY = 500  # seeds, for a program that is also put in a closed loop
+OPTIMISE_HELP = """seeds for each program that is compiled just as dpr compiles it. The others keep XLA's rewrites and
+fusions, but not LLVM's optimisations, such as fused multiply-adds, which take two thirds of the time to compile"""
 
 
 @dataclasses.dataclass
@@ -56,11 +59,14 @@ class Tally:
         )
 
 
-def check(seeds, loop_every=LOOP_EVERY):
+def check(seeds, loop_every=LOOP_EVERY, optimise_every=1):
     tally, start = Tally(), time.process_time()
     with warnings.catch_warnings(action="ignore"):  # constants overflow their types on purpose
-        generated = [generate(seed) for seed in seeds]
+        generated = [generate(seed, seed % optimise_every == 0) for seed in seeds]
         for (program, jaxpr), result in zip(generated, compare(generated), strict=True):
+            if result.outcome == "unrunnable":
+                print(f"left out, as JAX cannot run it:\n{program}\n{result.detail}", flush=True)
+                continue
             results = [(tally.outcomes, result)]
             if (program.seed + 1) % loop_every == 0:
                 results.append((tally.loops, closed_loop.compare(program)))
@@ -79,14 +85,14 @@ def _prepare_worker():
     gc.set_threshold(100_000, 50, 1000)  # the caches hold millions of objects, and each collection walks them
 
 
-def run(seeds, num_workers, loop_every):
+def run(seeds, num_workers, **settings):
     tally, start = Tally(), time.monotonic()
     chunks = [seeds[i : i + CHUNK] for i in range(0, len(seeds), CHUNK)]
     for first in range(0, len(chunks), life := CHUNKS_IN_A_LIFE * num_workers):
         some = chunks[first : first + life]
         context = multiprocessing.get_context("spawn")
         with concurrent.futures.ProcessPoolExecutor(num_workers, context, _prepare_worker) as pool:
-            for chunk, part in zip(some, pool.map(check, some, [loop_every] * len(some)), strict=True):
+            for chunk, part in zip(some, pool.map(functools.partial(check, **settings), some), strict=True):
                 tally += part
                 progress = f"seeds to {chunk[-1]}: {len(tally.faults)} faults, {time.monotonic() - start:.0f} s"
                 print(*part.faults, f"{progress}, {1000 * part.seconds / len(chunk):.0f} ms each", sep="\n", flush=True)
@@ -99,8 +105,10 @@ def main():
     parser.add_argument("count", type=int)
     parser.add_argument("--workers", type=int, default=1, help="processes")
     parser.add_argument("--loop-every", type=int, default=LOOP_EVERY, help="seeds for each closed loop")
+    parser.add_argument("--optimise-every", type=int, default=1, help=OPTIMISE_HELP)
     options = parser.parse_args()
-    tally = run(range(options.first_seed, options.first_seed + options.count), options.workers, options.loop_every)
+    seeds = range(options.first_seed, options.first_seed + options.count)
+    tally = run(seeds, options.workers, loop_every=options.loop_every, optimise_every=options.optimise_every)
     print(tally)
     return int(bool(tally.faults))
 

@@ -21,7 +21,7 @@ COMPILED_EVERY = 1000  # seeds, for a program whose bounds XLA computes, as it d
 
 
 class Result(NamedTuple):
-    outcome: str  # one of FAULTS, "refused" by name, "finite" on most cells, or "loose"
+    outcome: str  # one of FAULTS, "refused" by name, "finite" on most cells, "loose", or "unrunnable" by JAX
     detail: str = ""
 
 
@@ -33,7 +33,13 @@ def primitives(jaxpr):
 def compare(generated):
     """A result for each pair of a program and its jaxpr."""
     inputs = [cells(program) for program, _ in generated]
-    return [judge(*pair, *rest) for pair, *rest in zip(generated, inputs, execute(generated, inputs), strict=True)]
+    try:
+        outputs = execute(generated, inputs)
+    except Exception:
+        if len(generated) == 1:
+            return [Result("unrunnable", traceback.format_exc(-1))]
+        return compare(generated[: len(generated) // 2]) + compare(generated[len(generated) // 2 :])
+    return [judge(*pair, *rest) for pair, *rest in zip(generated, inputs, outputs, strict=True)]
 
 
 def execute(generated, inputs):
@@ -53,16 +59,17 @@ def _run_all(functions, points, execution):
     def each(points):
         return [function(*point) for function, point in zip(functions, points, strict=True)]
 
-    run = jax.vmap(each) if execution == "batched" else lambda points: jax.lax.map(each, points)
+    run = jax.vmap(each) if execution in ("batched", "unoptimised") else lambda points: jax.lax.map(each, points)
     options = {} if execution == "plain" else host.compiler_options()
-    return jax.device_get(jax.jit(run, compiler_options=options | evaluator.ONE_THREAD)(points))
+    options = options | (evaluator.QUICKLY if execution == "unoptimised" else evaluator.ONE_THREAD)
+    return jax.device_get(jax.jit(run, compiler_options=options)(points))
 
 
 def bounds(program, jaxpr, low, high, is_compiled):
     """For each output, an `Opaque` or a pair of bounds [C, ...]."""
 
     def one(low, high):
-        return enclose(jaxpr, low, high, names_errors=program.seed % 2 == 0)
+        return enclose(jaxpr, low, high, names_errors=program.names_errors)
 
     low, high = list(low.astype(float)), list(high.astype(float))
     with jax.enable_x64(True):

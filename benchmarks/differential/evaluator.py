@@ -74,7 +74,7 @@ def _move(eqn):
     match eqn.primitive.name:
         case "broadcast_in_dim":
             index = tuple(slice(None) if i in params["broadcast_dimensions"] else None for i in range(len(shape)))
-            if eqn.invars[0].aval.size == eqn.outvars[0].aval.size:
+            if eqn.invars[0].aval.size == eqn.outvars[0].aval.size > 0:
                 return lambda x: x[index]
             ones = np.ones((*shape, 1), bool)
             return lambda x: np.where(ones, x[index], x[index])
@@ -111,6 +111,10 @@ def _arithmetic(eqn):
         return lambda x: _REDUCTIONS[name.removeprefix("reduce_")].reduce(x, tuple(params["axes"]), dtype)
     if name == "convert_element_type" and (dtype == np.float64 or eqn.invars[0].aval.dtype != np.float64):
         return lambda x: x.astype(dtype)
+    if name == "bitcast_convert_type" and dtype.itemsize == eqn.invars[0].aval.dtype.itemsize:
+        return lambda x: x.view(dtype)
+    if name == "iota":
+        return lambda grid=np.indices((*params["shape"], 1), dtype)[params["dimension"]]: grid
     if name == "div" and dtype == np.float64:
         return np.divide
     return _ELEMENTWISE.get(name)

@@ -5,12 +5,16 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-__all__ = ["convolve", "jax", "jnp", "lax", "np", "through_ref", "with_jvp", "with_vjp"]
+__all__ = ["convolve", "jax", "jnp", "lax", "np", "on_host", "through_ref", "with_jvp", "with_vjp"]
 
 
 def convolve(x, kernel, stride, padding, x_dilation, kernel_dilation):
     operands = x[None, None], kernel[None, None]
     return lax.conv_general_dilated(*operands, [stride], [padding], [x_dilation], [kernel_dilation])[0, 0]
+
+
+def on_host(x):
+    return jax.pure_callback(np.negative, jax.ShapeDtypeStruct(x.shape, x.dtype), x, vmap_method="expand_dims")
 
 
 def through_ref(x, y, in_loop):

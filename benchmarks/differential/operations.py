@@ -81,6 +81,12 @@ jnp.log({jnp.exp({a});jnp.sqrt({positive});{positive} ** 2.5})
 jnp.exp({a}) {*;/} jnp.exp({b})
 {jnp.sqrt({a} * {a});jnp.sqrt({positive}) ** 2;lax.rsqrt({positive}) ** 2;lax.rsqrt({positive} ** -2.0)}
 ({positive} ** {2.0;0.5;-1.0}) ** {2.0;0.5;3.0}
+(({a} {*;/} {h}) {*;/} {h}) {*;/} {{h};{b}}
+(({a} {+;-} {{h};{k}}) {+;-} {{h};{k}}) {+;-} {{h};{k};{b}}
+({h} {-;/} {a}) {+;-;*;/} {h}
+({a} * {h} + {b} * {h}) * {{h};{k}}
+({unit} + {h}) - {h}
+jnp.{abs;square;negative;sqrt}({a} * {h}) * {h}
 {a}.astype({jnp.bfloat16;jnp.float16;jnp.float32}).astype({T}) {+;-} {{a};{b}}
 """
 
@@ -102,6 +108,7 @@ jnp.{floor;ceil;round;sign;trunc}({a}{; * {k}})
 lax.round({a}, lax.RoundingMethod.{AWAY_FROM_ZERO;TO_NEAREST_EVEN})
 jnp.{remainder;fmod;floor_divide}({a}, {{k};{k};{b}})
 jnp.interp({a}, {knots}, {weights}{;;, left={k};, right={k}}).astype({T})
+jnp.interp({a}, jnp.array([-1, 0, 0.3, 2], {T}), jnp.array([{k}, {h}, {k}, 0], {T}){;, period=3}).astype({T})
 jnp.{nan_to_num;deg2rad;sinc}({a})
 jnp.heaviside({a}, {b})
 jnp.where({a} > 0, jnp.{sqrt;log}({a}), {b})
@@ -126,6 +133,10 @@ jnp.tile(lax.dynamic_slice({a}, [{index}], [2]), 2)
 lax.dynamic_update_slice({a}, {b}[:2], [{index}])
 {a}.at[{{indices};{indices};:}].{set;add;add;subtract}({b}, {mode})
 {a}.at[{1;-1;{index}}].{set;add}({{b}[0];{n}}, {mode})
+{a}.reshape(2, 2).at[{index}, {:;1;{index}}].{set;add}({b}[0], {mode}).ravel()
+jnp.tile({a}.reshape(2, 2).at[{:, {index};{index}}].get({mode}), 2)
+{a}.at[jnp.array([0, 2])].{set;add}({b}[:2], unique_indices=True, indices_are_sorted=True, mode='promise_in_bounds')
+jnp.concatenate([{a}[:0], {a}]) + {b}[:0].sum().astype({T})
 {a}.{sum;max;min;prod}().astype({T}) {+;-} {b}
 {a}[:3].{sum;max;min}().astype({T}) * {b}
 jnp.tile({a}.reshape(2, 2).{sum;max;min}({0;1}).astype({T}), 2)
@@ -141,6 +152,12 @@ jnp.matmul({a}.reshape(2, 2), {{b};{weights}}.reshape(2, 2), {total}).astype({T}
 jnp.einsum({'bi,bj->bij';'ib,bj->jbi'}, {a}.reshape(2, 2), {b}.reshape(2, 2), {total})[0].astype({T}).ravel()
 jnp.tile(jnp.einsum({'bi,bi->b';'ib,bi->b'}, {a}.reshape(2, 2), {{b};{weights}}.reshape(2, 2)), 2)
 convolve({a}, {{b};{weights}}[:2], {1, (1, 0), 1, 1;2, (2, 2), 1, 1;1, (1, 1), 1, 2;2, (1, 0), 2, 1;1, (-1, 2), 1, 1})
+jnp.dot({matrix}, {a}, precision={'highest';'high';'default';'F32_F32_F32'})
+lax.dot({matrix}, {a}, preferred_element_type=jnp.{bfloat16;float16;float32}).astype({T})
+lax.dot({a}, {matrix}.astype(jnp.{bfloat16;int8}), preferred_element_type=jnp.float32).astype({T})
+({matrix} @ ({a} * {h})) {*;/} {h}
+({a} * {h}).{sum;prod}() * {h} + {b}
+lax.conv_general_dilated({a}.reshape(1, 2, 2), {b}.reshape(2, 1, 2), [1], 'SAME', feature_group_count=2).ravel()
 {a}.{mean;var}() + {b}
 jnp.linalg.norm({a}) - {b}
 jax.nn.{softmax;log_softmax}({a})
@@ -149,6 +166,17 @@ jnp.tile({a}, 16) @ jnp.full((64, 4), {k}, {T})
 ({a} + jnp.array([{h}, 0, {h}, 0], {T}) * jnp.array([1, 1, -1, 1], {T})).sum() + {b}
 jnp.polyval({weights}, {a})
 jnp.interp({b}, {knots}, {a}).astype({T})
+jnp.interp({a}, {knots} + {b} / 8, {{b};{weights}}).astype({T})
+"""
+
+# The prover computes some operations on constants for itself, and XLA folds some while it compiles.
+CONSTANTS = """
+{a} {+;-;*} {fn}(jnp.full_like({a}, {n}))
+"""
+
+REAL_CONSTANTS = """
+{a} {+;-;*;/} {fn}(jnp.full_like({a}, {{k};{k};{h}}))
+{fn}(jnp.full_like({a}, {{k};{h}})) + 0 * jnp.sign({a})
 """
 
 CONTROL = """
@@ -191,7 +219,7 @@ jnp.{abs;real;imag}(({a} + 1j * {b}) {* 1j;** 2;+ 1}).astype({T})
 jnp.ldexp({a}, {index})
 jnp.frexp({a})[0]
 {a}.astype(jnp.{float8_e4m3fn;float8_e5m2;int4}).astype({T})
-jax.pure_callback(np.negative, jax.typeof({a}), {a}, vmap_method='expand_dims')
+on_host({a}.astype(jnp.float32)).astype({T})
 through_ref({a}, {b}, {False;True})
 lax.optimization_barrier({a})
 {a} + jax.random.{normal;uniform}(jax.random.key({n}), dtype={T})
@@ -211,7 +239,7 @@ lax.reduce_window({a}, np.zeros((), {T}), lax.{add;max}, (2,), (1,), 'SAME')
 lax.reduce({a}, {T}({0;1}), lambda v, w: v + w + v * w, [0]) + {b}
 jnp.fft.fft({a}.astype(jnp.float32)).real.astype({T})
 jnp.linalg.{inv;cholesky}({a}.astype(jnp.float32).reshape(2, 2) + 4 * jnp.eye(2, dtype='f')).ravel().astype({T})
-jnp.searchsorted(jnp.arange(3, dtype={T}), {a}, method={'scan';'compare_all';'sort'}).astype({T})
+jnp.searchsorted(jnp.arange(3, dtype={T}), {a}, {'left';'right'}, method={'scan';'compare_all';'sort'}).astype({T})
 """
 
 COMPARISONS = """
@@ -252,7 +280,8 @@ jnp.clip({a}, 0, {n})
 {a} {&;|;^;<<;>>} {{b};{n}}
 lax.{population_count;clz}({a})
 jnp.where({test}, {a}, {{b};{m}})
-{a}.astype(jnp.{int8;uint8;int16;uint32}).astype({T})
+{a}.astype(jnp.{int8;uint8;int16;uint32;float16;bfloat16;float32}).astype({T})
+({a}.astype(jnp.{uint32;int16}) {-;*;//;%} {n}).astype({T})
 """
 
 INTEGER_PRODUCTS = """
@@ -285,6 +314,7 @@ FAMILIES = [
     Family(18, "real", "same", FUNCTIONS),
     Family(12, "real", "same", MOVES, True),
     Family(6, "real", "same", LINEAR_ALGEBRA, True),
+    Family(2, "real", "same", REAL_CONSTANTS),
     Family(2.5, "real", "same", CONTROL),
     Family(1, "real", "same", REAL_CONTROL),
     Family(1, "real", "same", VECTOR_CONTROL, True),
@@ -300,6 +330,7 @@ FAMILIES = [
     Family(10, "whole", "same", MOVES, True),
     Family(5, "whole", "same", INTEGER_PRODUCTS, True),
     Family(2, "whole", "same", CONTROL),
+    Family(3, "whole", "same", CONSTANTS),
     Family(1, "whole", "same", UNUSUAL_MOVES, True),
     Family(8, "whole", "truth", COMPARISONS),
     Family(5, "whole", "whole", CASTS),

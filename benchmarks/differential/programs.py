@@ -47,7 +47,8 @@ class Program:
     shape: tuple[int, ...]
     dtype: str
     is_x64: bool
-    execution: str  # one of EXECUTIONS
+    execution: str  # one of EXECUTIONS, or "unoptimised": under `vmap`, with no optimisation of the machine code
+    names_errors: bool  # whether the prover reads it as it does a policy
 
     def function(self):
         names = {name: getattr(library, name) for name in library.__all__}
@@ -145,7 +146,7 @@ def _spelled(dtype):
     return "bool" if dtype == "bool" else f"jnp.{dtype}"
 
 
-def draft(seed, rng):
+def draft(seed, rng, is_optimised=True):
     is_x64 = rng.random() < 0.12
     dtype = "float64" if is_x64 else rng.choices(["float32", "float16", "bfloat16"], [76, 12, 12])[0]
     types = {
@@ -159,15 +160,16 @@ def draft(seed, rng):
     returned = made if rng.random() < 0.1 else made[-1:]
     source = "\n".join([*writer.lines, f"    return ({', '.join(v.name for v in returned)},)"])
     (execution,) = rng.choices(list(EXECUTIONS), list(EXECUTIONS.values()))
+    execution = execution if is_optimised else "unoptimised"
     execution = "single" if "through_ref" in source else execution  # JAX cannot batch every loop over a ref
-    return Program(seed, source, (4,) if is_vector else (), dtype, is_x64, execution)
+    return Program(seed, source, (4,) if is_vector else (), dtype, is_x64, execution, rng.random() < 0.5)
 
 
-def generate(seed):
+def generate(seed, is_optimised=True):
     """The seed's program and its jaxpr. A draft that JAX rejects, such as the gradient of a `while`, is redrawn."""
     rng = random.Random(seed)
     while True:
-        program = draft(seed, rng)
+        program = draft(seed, rng, is_optimised)
         try:
             return program, program.trace()
         except (ValueError, TypeError, NotImplementedError, jax.errors.UnexpectedTracerError):
