@@ -114,7 +114,8 @@ def _arithmetic(eqn):
     if name == "bitcast_convert_type" and dtype.itemsize == eqn.invars[0].aval.dtype.itemsize:
         return lambda x: x.view(dtype)
     if name == "iota":
-        return lambda grid=np.indices((*params["shape"], 1), dtype)[params["dimension"]]: grid
+        grid = np.indices((*params["shape"], 1), dtype)[params["dimension"]]
+        return lambda: grid
     if name == "div" and dtype == np.float64:
         return np.divide
     return _ELEMENTWISE.get(name)
