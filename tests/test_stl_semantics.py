@@ -161,7 +161,7 @@ def test_a_violation_is_explained():
         ("t >= 0 -> (G[0,3] x > 0 and G[5,7] x > 0)", 5, (5, 5), False),
         ("G (t == 1 -> G[1,2] x > 0)", 3, (3, 3), False),
         ("G (t == 2 -> next x > 0)", 3, (3, 3), False),
-        ("G (t >= 4 -> x > 0)", 4, (4, 5), False),
+        ("G (t > 3.5 -> x > 0)", 4, (4, 5), False),
         ("G[7,7] historically x > 0", 4, (3, 5), False),
         ("G (t == 5 -> once[0,2] x > 0)", 5, (5, 5), False),
         ("G (t == 3 -> F[1,2] x > 0)", 5, (4, 5), False),

@@ -1,6 +1,5 @@
 """The value of a predicate at one sample."""
 
-import math
 from collections.abc import Mapping
 from typing import Any
 
@@ -72,8 +71,9 @@ def margin(predicate: Formula, sample: Signals, inner: Mapping[int, jax.Array]) 
     if predicate.op not in COMPARISONS:
         return jnp.asarray(2 * number(predicate) - 1 if is_flag(predicate, sample) else number(predicate))
     if is_flag_test(predicate, sample):
-        agreement = math.prod(jnp.sign(margin(side, sample, inner)) for side in predicate.args)
-        return jnp.asarray(agreement if predicate.op == "==" else -agreement)
+        flag, truth = sorted(predicate.args, key=lambda side: side.op == "truth")
+        is_asserted = (truth.detail > 0) == (predicate.op == "==")
+        return margin(flag, sample, inner) * (1 if is_asserted else -1)
     left, right = map(number, predicate.args)
     gap = jnp.subtract(*((right, left) if predicate.op[0] == "<" else (left, right)))
     return {"==": -abs(gap), "!=": abs(gap)}[predicate.op] if predicate.op in ("==", "!=") else gap
