@@ -7,6 +7,7 @@ if TYPE_CHECKING:
     from dpr import baselines, falsification, loop, stl, tasks, theory
     from dpr.config import Config
     from dpr.errors import InputError
+    from dpr.evaluate.single import robustness, simulate
     from dpr.loop import Status
     from dpr.policy.files import load_policy, save_policy
     from dpr.policy.policy import Policy
@@ -14,7 +15,6 @@ if TYPE_CHECKING:
     from dpr.repair.demonstrations import Demonstrations
     from dpr.report import plot
     from dpr.report.folder import load_run, save_run
-    from dpr.rollout import robustness, simulate
     from dpr.tasks.brax import from_brax
     from dpr.workflows.falsify import falsify
     from dpr.workflows.refine import refine
@@ -41,7 +41,7 @@ _HOMES = {
     "problem": "Box Problem System piecewise",
     "repair.demonstrations": "Demonstrations",
     "report.folder": "load_run save_run",
-    "rollout": "robustness simulate",
+    "evaluate.single": "robustness simulate",
     "tasks.brax": "from_brax",
     **{f"workflows.{name}": name for name in ("falsify", "refine", "sweep", "train", "verify")},
 }
@@ -49,6 +49,8 @@ _HOMES = {
 
 def __getattr__(name: str) -> Any:
     """Import on first use, so that `import dpr` and `dpr --help` do not wait for JAX."""
+    if name in __all__ and name != "InputError":
+        importlib.import_module("dpr.evaluate.compiler").check_version()
     if name in _MODULES:
         return importlib.import_module(f"dpr.{_MODULES[name]}")
     for module, names in _HOMES.items():

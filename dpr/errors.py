@@ -1,4 +1,4 @@
-"""The one exception that dpr raises for input it cannot use."""
+"""The exceptions that dpr raises, and help with their messages."""
 
 import difflib
 from collections.abc import Iterable
@@ -6,6 +6,10 @@ from collections.abc import Iterable
 
 class InputError(ValueError):
     """A problem, formula, policy or file that cannot be used. The message is one line and names the cause."""
+
+
+class InstallError(RuntimeError):
+    """The installed packages cannot be trusted. The message is one line and says what to install."""
 
 
 def unknown_name(kind: str, name: str, known: Iterable[str]) -> InputError:

@@ -11,7 +11,7 @@ import jax.numpy as jnp
 from dpr import stl
 from dpr.errors import InputError, one_line
 from dpr.problem.conditions import Box
-from dpr.problem.rule import check_rule
+from dpr.problem.rule import check_rule, warn_about_time_0
 from dpr.problem.system import System
 from dpr.stl.formula import is_for_all_time
 
@@ -69,6 +69,7 @@ class Problem:
             names = [name for name, _ in self.box.shapes]
             raise InputError(f"init or signals fails on the box {names}: {one_line(error)}") from error
         check_rule(self.spec, system, signals)
+        warn_about_time_0(self.spec)
 
     def __repr__(self) -> str:
         return f"Problem({str(self.spec)!r}, {self.box}, {self.system.horizon} steps of {self.system.dt:g} s)"

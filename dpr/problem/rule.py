@@ -44,6 +44,11 @@ def check_rule(rule: Formula, system: System, signals: Shapes) -> None:
                 f"'{clause}' is about time 0, when the return is 0; "
                 f"for the whole run's return write always[{end:g},{end:g}] ({clause})"
             )
+
+
+def warn_about_time_0(rule: Formula) -> None:
+    """Point out each clause that has no temporal operator, as its writer may have meant it to hold throughout."""
+    for clause in (clause for clause in conjuncts(rule) if not looks_ahead(clause)):
         warnings.warn(f"'{clause}' is checked at time 0 only; did you mean always ({clause})?", stacklevel=4)
 
 

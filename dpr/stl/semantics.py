@@ -1,5 +1,6 @@
 """Robustness of a formula on a trace."""
 
+import dataclasses
 import functools
 import math
 import warnings
@@ -10,7 +11,7 @@ import jax.numpy as jnp
 
 from dpr.errors import InputError
 from dpr.stl.algebra import Algebra, Exact, Smooth, SmoothingError
-from dpr.stl.formula import Formula
+from dpr.stl.formula import Formula, signal
 from dpr.stl.parser import read
 from dpr.stl.predicates import Signals, break_ties, check_names, margin, nested
 from dpr.stl.traversal import Traversal, reach
@@ -66,7 +67,23 @@ def evaluate(
     >>> evaluate("eventually[0,1] (x > 1)", {"x": [0.0, 3.0, 2.0]}).tolist()
     [2.0, 2.0, 1.0]
     """
-    return _evaluate(*prepare(formula, signals, dt), float(dt), temperature, mode)
+    return _evaluate(*_with_predicates_called(*prepare(formula, signals, dt)), float(dt), temperature, mode)
+
+
+def _with_predicates_called(formula: Formula, signals: Signals) -> tuple[Formula, Signals]:
+    """Each Python predicate as one more signal. Compiled code would keep what the function read when it was traced."""
+    values: dict[str, jax.Array] = {}
+
+    def visit(part: Formula) -> Formula:
+        if part.op != "function":
+            return dataclasses.replace(part, args=tuple(map(visit, part.args)))
+        name = f"predicate {len(values)} of the formula"
+        values[name] = jax.vmap(lambda sample: margin(part, sample, {}))(signals)
+        return signal(name)
+
+    if not any(part.op == "function" for part in formula.walk()):
+        return formula, signals
+    return visit(formula), {**signals, **values}
 
 
 @functools.partial(jax.jit, static_argnums=(2, 4))
