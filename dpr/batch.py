@@ -22,6 +22,7 @@ class Cost(NamedTuple):
 
     seconds: float  # roughly what one rollout of a large batch takes
     chunk: int  # how many rollouts to run at once
+    size: float = 0.0  # bytes in the signals of one
 
     def affordable(self, seconds: float, least: int, most: int) -> int:
         """The largest power of two of rollouts that fits in this time, within limits."""
@@ -35,8 +36,8 @@ def cost(problem: Problem, policy: Policy | None) -> Cost:
     size = 4 * sum(math.prod(leaf.shape) for leaf in jax.tree.leaves(traced.out_info)) / _PROBE
     fitting = 2 ** int(math.log2(max(2 ** (26 if is_cpu else 30) / size, 1)))
     if is_cpu:  # a chunk this small stays in one core's cache
-        return Cost(seconds, min(Cost(seconds, 0).affordable(1.0, 16, 256), fitting))
-    return Cost(seconds / 64, min(2**16, fitting))
+        return Cost(seconds, min(Cost(seconds, 0).affordable(1.0, 16, 256), fitting), size)
+    return Cost(seconds / 64, min(2**16, fitting), size)
 
 
 @jax.jit

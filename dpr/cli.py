@@ -14,7 +14,7 @@ import click
 import platformdirs
 
 import dpr
-from dpr.errors import InputError, one_line
+from dpr.errors import InputError, InstallError, one_line
 
 CLEAN, VIOLATED, BAD_INPUT, FAILED, INTERRUPTED = 0, 1, 2, 3, 130
 
@@ -87,7 +87,7 @@ def falsify(budget: int | None, method: str | None, **shared: Any) -> int:
     chosen = None if method is None else dpr.falsification.as_method(method)
     source, _, finish = _begin(**shared)
     found = dpr.falsify(shared["seed"], source.problem, source.policy, budget, method=chosen)
-    return finish(found, found.found)
+    return finish(found, found.found or bool(found.unconfirmed))
 
 
 @cli.command()
@@ -100,28 +100,31 @@ def verify(timeout: float, **shared: Any) -> int:
     """
     source, _, finish = _begin(**shared)
     cells = source.run.cells if source.run else None
+    if cells is not None and cells.low.shape[1] != source.problem.box.dim:  # the box has changed, as `find` said
+        cells = None
     verdict = dpr.verify(shared["seed"], source.problem, source.policy, timeout, cells=cells)
-    return finish(verdict, verdict.status == "falsified")
+    return finish(verdict, verdict.status == "falsified" or bool(verdict.unconfirmed))
 
 
 @cli.command()
 @click.argument("folder", metavar="DIR")
 def replay(folder: str) -> int:
     """Run a folder's counterexamples again. Exits with 1 if any breaks the folder's policy.onnx."""
+    from dpr.report.folder import read_report
     from dpr.report.source import find
     from dpr.workflows import runs
 
-    dpr.load_run(folder)
+    read_report(Path(folder))
     source = find(os.path.abspath(folder))
     assert source.run is not None
-    is_violated, examples = False, source.run.counterexamples
+    is_violated, examples = False, source.run.counterexamples + source.run.unconfirmed
     click.echo(f"{'saved':>11} {'replayed':>11} {'policy.onnx':>11}  conditions" if examples else "No counterexamples.")
     for policy, example in examples:
-        again, now = (runs.replay(source.problem, p, example)[0] for p in (policy, source.policy))
+        again, now = (runs.replay(source.problem, p, example)[0].score[0] for p in (policy, source.policy))
         is_violated |= now < 0
         click.echo(f"{example.robustness:11.4g} {runs.shown(again):11.4g} {runs.shown(now):11.4g}  {example.place}")
-        if again > 0:
-            warnings.warn("that counterexample no longer fails: has the task changed?", stacklevel=1)
+        if again > 0 and not source.differences:
+            warnings.warn("that run does not fail when it is replayed alone", stacklevel=1)
     return VIOLATED if is_violated else CLEAN
 
 
@@ -142,7 +145,8 @@ def _begin(
     def finish(result: Any, is_violated: bool) -> int:
         click.echo(repr(result))
         command = shlex.join(["dpr", *sys.argv[1:]])
-        dpr.save_run(result, folder, task=source.task, spec=source.spec, seed=seed, command=command)
+        notes = {"seed": seed, "command": command, "differences": source.differences}
+        dpr.save_run(result, folder, task=source.task, spec=source.spec, **notes)
         click.echo(f"Saved in {folder}; open {folder / 'report.html'}")
         return VIOLATED if is_violated else CLEAN
 
@@ -164,6 +168,9 @@ def main() -> None:
     except InputError as error:
         click.echo(f"error: {error}", err=True)
         code = BAD_INPUT
+    except InstallError as error:
+        click.echo(f"error: {error}", err=True)
+        code = FAILED
     except OSError as error:
         click.echo(f"error: {one_line(error)}", err=True)
         code = FAILED

@@ -8,6 +8,17 @@ import jax
 from dpr.batch import Cost
 from dpr.errors import InputError, unknown_name
 
+MAX_BUDGET = 10**9  # the loop counts rollouts in 32 bits
+_SIZES = {  # the least that works, and a most that is far beyond real use and refuses a slip before it fills the memory
+    "rounds": (1, 10**5),
+    "updates": (1, 10**5),
+    "groups": (1, 10**6),
+    "group_size": (2, 10**6),
+    "sample": (16, 10**6),
+    "screen": (1, MAX_BUDGET),
+    "chunk": (32, 10**7),
+}
+
 
 def _static(default: Any) -> Any:
     return dataclasses.field(default=default, metadata={"static": True})
@@ -66,8 +77,7 @@ class Config:
             "budget": max(int(min(130 / cost.seconds, 2e7)), 4 * screen, 60_000),
         }
         config = self.replace(**{name: size for name, size in sizes.items() if getattr(self, name) is None})
-        for name in ("rounds", "updates", "groups", "group_size", "sample", "screen", "chunk"):
-            value, least = getattr(config, name), {"group_size": 2, "sample": 16, "chunk": 32}.get(name, 1)
-            if not isinstance(value, int) or value < least:
-                raise InputError(f"{name} must be an integer of at least {least}, not {value!r}")
+        for name, (least, most) in _SIZES.items():
+            if not isinstance(value := getattr(config, name), int) or not least <= value <= most:
+                raise InputError(f"{name} must be an integer from {least} to the limit of {most:,}, not {value!r}")
         return config

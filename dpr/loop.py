@@ -5,6 +5,7 @@
     state, history = run(key, problem, policy)
 
 All three work under `jit` and `vmap`. `policy` is always the original; `state.best.params` is the result.
+Each call traces the user's functions as they are then, but a `jit` around it keeps the trace of its own first call.
 """
 
 import enum
@@ -16,8 +17,9 @@ import jax
 import jax.numpy as jnp
 import optax
 
-from dpr import batch
+from dpr import batch, ending
 from dpr.config import Config
+from dpr.evaluate.snapshot import freeze
 from dpr.falsification import as_method
 from dpr.falsification.hunt import hunt
 from dpr.policy.policy import Policy
@@ -25,10 +27,10 @@ from dpr.problem import Problem
 from dpr.repair import acceptance, update
 from dpr.repair.demonstrations import Demonstrations
 from dpr.repair.reference import Cases, Reference, measure, targets
-from dpr.rollout import Outcome, ceiling, outcome
+from dpr.rollout import Outcome, ceiling, judge, rollout
 
 CAUGHT = 32  # cases that each search adds to those retained
-_RETAINED = 4 * CAUGHT
+RETAINED = 4 * CAUGHT
 _TRIES = 5  # lengths of one step
 _PATIENCE = 3  # rounds for which a rejected candidate is worked on before it is dropped
 
@@ -84,6 +86,7 @@ class LoopState(NamedTuple):
     rejections: jax.Array  # in a row
     pace: jax.Array  # multiplies the step size
     allowance: jax.Array  # the share of the tolerance in return that may be used
+    evasions: jax.Array  # candidates that were rejected for cutting runs short
     best: Best
 
 
@@ -104,18 +107,24 @@ class Round(NamedTuple):
 
 def sized(problem: Problem, policy: Policy, config: Config | None) -> Config:
     """The configuration with its sizes filled in for this problem."""
-    return (config or Config()).sized(batch.cost(problem, policy))
+    return _prepared(problem, policy, config)[2]
+
+
+def _prepared(problem: Problem, policy: Policy, config: Config | None) -> tuple[Problem, Any, Config]:
+    snapshot = freeze(problem, policy)
+    return *snapshot, (config or Config()).sized(batch.cost(*snapshot))
 
 
 def init(key: jax.Array, problem: Problem, policy: Policy, config: Config | None = None) -> LoopState:
-    config = sized(problem, policy, config)
+    problem, policy, config = _prepared(problem, policy, config)
     reference_key, repair_key = jax.random.split(key)
     reference = measure(reference_key, problem, policy, config)
 
-    def extend(x: jax.Array, fill: Any) -> jax.Array:
-        return jnp.concatenate([x, jnp.full((_RETAINED, *x.shape[1:]), fill, x.dtype)])
+    def extend(x: jax.Array, fill: Any = 0) -> jax.Array:
+        return jnp.concatenate([x, jnp.full((RETAINED, *x.shape[1:]), fill, x.dtype)])
 
-    cases = Cases(*map(extend, reference.cases, (0.5, 0, -jnp.inf)))
+    points, keys, goals, original = reference.cases
+    cases = Cases(extend(points, 0.5), extend(keys), extend(goals, -jnp.inf), jax.tree.map(extend, original))
     scores, zero = extend(reference.outcome.scores, jnp.inf), jnp.zeros((), int)
     return LoopState(
         status=zero + Status.RUNNING.code,
@@ -131,6 +140,7 @@ def init(key: jax.Array, problem: Problem, policy: Policy, config: Config | None
         rejections=zero,
         pace=jnp.ones(()),
         allowance=jnp.full((), acceptance.FIRST_ALLOWANCE, float),
+        evasions=zero,
         best=Best(policy.params, zero + len(scores), jnp.ones(()), zero, -jnp.ones(())),
     )
 
@@ -144,7 +154,7 @@ def step(
     demonstrations: Demonstrations | None = None,
 ) -> tuple[LoopState, Round]:
     """One round. A finished run does not change."""
-    config = sized(problem, policy, config)
+    problem, policy, config = _prepared(problem, policy, config)
     search_key, repair_key = jax.random.split(key)
     is_run, incumbent, nan = state.status == Status.RUNNING.code, state.params, jnp.full((), jnp.nan, float)
     search = functools.partial(_search, search_key, problem, policy, config)
@@ -172,6 +182,7 @@ def advance(
     demonstrations: Demonstrations | None = None,
 ) -> tuple[LoopState, Round]:
     """`count` rounds. Each takes its key from its number, so the result does not depend on how a run is cut up."""
+    problem, policy, config = _prepared(problem, policy, config)
 
     def one(state: LoopState, _: None) -> tuple[LoopState, Round]:
         return step(jax.random.fold_in(key, state.round + 1), problem, policy, state, config, demonstrations)
@@ -187,15 +198,21 @@ def run(
     demonstrations: Demonstrations | None = None,
 ) -> tuple[LoopState, Round]:
     """The whole loop: the final state, and every round."""
-    config = sized(problem, policy, config)
+    problem, policy, config = _prepared(problem, policy, config)
     state = init(jax.random.fold_in(key, 0), problem, policy, config)
     return advance(key, problem, policy, state, config.rounds, config, demonstrations)
 
 
-def retain(problem: Problem, state: LoopState, points: Any, keys: Any, scores: Any, config: Config) -> LoopState:
+def retain(
+    problem: Problem, policy: Policy, state: LoopState, points: Any, keys: Any, scores: Any, config: Config
+) -> LoopState:
     """Add cases with the incumbent's scores there, in place of the retained ones that it passes best."""
     reference = state.reference
     new = Cases(points, keys, targets(problem, points, jax.random.wrap_key_data(keys), reference.scales, config))
+    if reference.usual is not None:  # how long runs have to last there depends on the original policy's
+        seen, endings = _outcomes(problem, policy, config, points, jax.random.wrap_key_data(keys))
+        new = new._replace(original=ending.baseline(problem, reference.usual, seen.scores, endings))
+        state = state._replace(num_rollouts=state.num_rollouts + len(points))
     first = len(reference.cases.points)
     slack = (state.scores[first:] / reference.scales.score[None]).min(1)
     rows = first + jax.lax.top_k(slack, len(points))[1]
@@ -207,17 +224,39 @@ def retain(problem: Problem, state: LoopState, points: Any, keys: Any, scores: A
     return state._replace(cases=cases, scores=scores, urgency=urgency)
 
 
-def reopen(problem: Problem, state: LoopState, points: Any, keys: Any, scores: Any, config: Config) -> LoopState:
+def reopen(
+    problem: Problem, policy: Policy, state: LoopState, points: Any, keys: Any, scores: Any, config: Config
+) -> LoopState:
     """Resume a finished run from cases found elsewhere, if the incumbent fails there or lacks the margin."""
-    state = retain(problem, state, points, keys, scores, config)
+    state = retain(problem, policy, state, points, keys, scores, config)
     is_thin = (scores < config.margin * state.reference.scales.score[None]).any()
     best = state.best._replace(lowest=jnp.minimum(state.best.lowest, scores.min()))
     return state._replace(status=jnp.where(is_thin, Status.RUNNING.code, state.status), best=best)
 
 
-def _outcomes(problem: Problem, policy: Policy, config: Any, points: jax.Array, keys: jax.Array) -> Outcome:
+def adopt(key: jax.Array, problem: Problem, policy: Policy, state: LoopState, params: Any, config: Config) -> LoopState:
+    """Make `params` the incumbent of round `state.round`, with no test of acceptance, and judge it by a search."""
+    cases = state.cases
+    seen = _outcomes(problem, policy.with_params(params), config, cases.points, jax.random.wrap_key_data(cases.keys))[0]
+    state = state._replace(
+        num_rollouts=state.num_rollouts + len(seen.scores),
+        params=params,
+        scores=seen.scores,
+        repair=state.repair._replace(params=params),
+        urgency=acceptance.shortfalls(seen.scores, cases, state.reference),
+    )
+    return _search(key, problem, policy, config, state)[0]
+
+
+def _outcomes(problem: Problem, policy: Policy, config: Any, points: jax.Array, keys: jax.Array) -> tuple[Outcome, Any]:
+    """The outcome of each run, and its ending if the system has a `done`."""
     chex.assert_shape(points, (len(keys), problem.box.dim))
-    return batch.chunked(functools.partial(outcome, problem, policy), 2 * config.chunk, config.mesh)(points, keys)
+
+    def one(point: jax.Array, key: jax.Array) -> tuple[Outcome, ending.Ending | None]:
+        trace = rollout(problem.system, policy, problem.box.env(point), key)
+        return judge(problem, trace), ending.of(problem, trace)
+
+    return batch.chunked(one, 2 * config.chunk, config.mesh)(points, keys)
 
 
 def _lowest(scores: jax.Array, config: Any) -> jax.Array:
@@ -232,7 +271,7 @@ def _search(key: jax.Array, problem: Problem, policy: Policy, config: Any, state
     quota = jnp.where(_lowest(state.scores, config) < 0, jnp.maximum(share, state.round == 0), config.screen)
     catch = hunt(
         key,
-        lambda points, keys: _outcomes(problem, incumbent, config, points, keys).scores,
+        lambda points, keys: _outcomes(problem, incumbent, config, points, keys)[0].scores,
         as_method(config.search),
         problem.box.is_free,
         state.reference.scales.score,
@@ -241,7 +280,7 @@ def _search(key: jax.Array, problem: Problem, policy: Policy, config: Any, state
         config.chunk,
         CAUGHT,
     )
-    state = retain(problem, state, catch.points, catch.keys, catch.scores, config)
+    state = retain(problem, policy, state, catch.points, catch.keys, catch.scores, config)
     lowest, sample = _lowest(state.scores, config), state.scores[: config.sample].min(1)
 
     # The fixed sample ranks policies while it shows failures; the screens rank those that it cannot.
@@ -268,24 +307,24 @@ def _repair(
     repair = update.improve(key, problem, policy, state.repair, cases, state.urgency, reference, paced, demonstrations)
     capped = acceptance.cap(repair.params, state.params, config)
 
-    def judge(carry: tuple[Any, ...]) -> tuple[Any, ...]:
+    def attempt(carry: tuple[Any, ...]) -> tuple[Any, ...]:
         """The whole step, and then halves of it for as long as they are enough."""
         tries, _, kept = carry
         params = optax.incremental_update(capped, state.params, 0.5**tries)
-        result = _outcomes(
+        result, endings = _outcomes(
             problem, policy.with_params(params), config, cases.points, jax.random.wrap_key_data(cases.keys)
         )
-        decision = acceptance.decide(result, state.scores, cases, reference, config, state.allowance)
+        shortness = cases.original and ending.shortness(result.scores, endings, cases.original)
+        decision = acceptance.decide(result, state.scores, cases, reference, config, state.allowance, shortness)
         is_enough = decision.is_accepted & decision.is_ample
-        return tries + 1, is_enough, optax.tree.where((tries == 0) | is_enough, (params, result, decision), kept)
+        latest = (params, result, decision, shortness)
+        return tries + 1, is_enough, optax.tree.where((tries == 0) | is_enough, latest, kept)
 
     blank = Outcome(state.scores, state.urgency)
-    first = (
-        jnp.zeros((), int),
-        jnp.array(True),
-        (capped, blank, acceptance.decide(blank, state.scores, cases, reference, config)),
-    )
-    tries, _, (candidate, result, decision) = jax.lax.while_loop(lambda c: c[1] & (c[0] < _TRIES), judge, first)
+    undecided = acceptance.decide(blank, state.scores, cases, reference, config)
+    first = (jnp.zeros((), int), jnp.array(True), (capped, blank, undecided, cases.original and state.urgency))
+    tries, _, kept = jax.lax.while_loop(lambda c: c[1] & (c[0] < _TRIES), attempt, first)
+    candidate, result, decision, shortness = kept
 
     is_accepted = decision.is_accepted
     params, scores = optax.tree.where(is_accepted, (candidate, result.scores), (state.params, state.scores))
@@ -293,7 +332,10 @@ def _repair(
     is_dropped = rejections >= _PATIENCE
     candidate, working = optax.tree.where(is_dropped, (params, scores), (candidate, result.scores))
     is_costly = decision.return_change < -acceptance.FIRST_ALLOWANCE / 2 * config.return_tolerance
-    is_safer = decision.after < decision.before
+    is_safer = (decision.after < decision.before) & ~decision.is_evasive
+    urgency = acceptance.shortfalls(working, cases, reference)
+    if shortness is not None:  # a run that is cut short needs work as a failing one does
+        urgency += (shortness > 0) & ~is_dropped
     task_weight = jnp.clip(repair.task_weight * jnp.where(is_costly, 2, 0.7), 0.05, 4)
     state = state._replace(
         num_rollouts=state.num_rollouts + config.updates * config.groups * config.group_size + tries * len(scores),
@@ -302,10 +344,11 @@ def _repair(
         scores=scores,
         is_searched=~is_accepted,
         repair=repair._replace(params=candidate, task_weight=task_weight),
-        urgency=acceptance.shortfalls(working, cases, reference),
+        urgency=urgency,
         rejections=jnp.where(is_dropped, 0, rejections),
         pace=jnp.clip(state.pace * jnp.where(is_accepted, 1.25, jnp.where(is_safer, 1, 0.7)), 0.05, 2.5),
         allowance=jnp.minimum(state.allowance * (1 + (is_safer & ~is_accepted)), 1),
+        evasions=state.evasions + decision.is_evasive,
     )
     mean_return = result.total[: config.sample].mean()
     return state, (mean_return, is_accepted, decision.before, decision.after, _lowest(result.scores, config))

@@ -3,7 +3,6 @@
 Axis letters: T steps, N decisions (T / hold), C clauses of the specification.
 """
 
-from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 import jax
@@ -14,7 +13,7 @@ from dpr.policy.policy import Policy
 from dpr.problem import Env, Problem, System
 from dpr.stl.algebra import Algebra, Exact, Smooth
 from dpr.stl.formula import Formula
-from dpr.stl.predicates import break_ties, check_names, margin, nested, restore_ties
+from dpr.stl.predicates import break_ties, check_names, margin, nested
 from dpr.stl.semantics import monitor
 from dpr.stl.traversal import Traversal
 
@@ -42,6 +41,7 @@ class Trace(NamedTuple):
     rewards: jax.Array  # [N] summed over the steps for which the action was held
     total: jax.Array  # the return
     is_finite: jax.Array  # whether every state, signal, observation, logit, action and reward was finite
+    length: jax.Array  # the steps taken before `done`, or the horizon
 
 
 class Outcome(NamedTuple):
@@ -103,17 +103,19 @@ def rollout(system: System, policy: Policy | None, env: Env, key: jax.Array, noi
             following = jax.tree.map(lambda new, old: jax.lax.select(is_due, new, old), following, run)
         signals = sample(system, run, following)
         # The state is checked a step late, when it is in memory: XLA would compute a new one twice.
-        return following, (signals, following.reward * is_due, _is_finite((run.state, run.total, signals)))
+        is_fine = _is_finite((run.state, run.total, signals))
+        return following, (signals, following.reward * is_due, is_due & ~run.is_done, is_fine)
 
     def period(carry: tuple[Run, jax.Array], inputs: Any) -> tuple[tuple[Run, jax.Array], Any]:
         (run, is_finite), (offset, is_due) = carry, inputs
         decision = decide(system, policy, run.state, offset)
         if system.hold == 1:
-            following, (signals, reward, is_fine) = step(run, decision.action, True)
+            following, (signals, reward, is_taken, is_fine) = step(run, decision.action, True)
         else:
-            following, (signals, reward, is_fine) = jax.lax.scan(lambda r, d: step(r, decision.action, d), run, is_due)
+            following, held = jax.lax.scan(lambda r, d: step(r, decision.action, d), run, is_due)
+            signals, reward, is_taken, is_fine = held
         is_finite &= is_fine.all() & (_is_finite(decision) | run.is_done)
-        return (following, is_finite), (signals, decision, ~run.is_done, reward.sum())
+        return (following, is_finite), (signals, decision, is_taken.sum(), reward.sum())
 
     def idle(carry: tuple[Run, jax.Array], _: Any) -> tuple[tuple[Run, jax.Array], Any]:
         """What `period` gives after `done`, but for the decision, which is not live."""
@@ -122,7 +124,7 @@ def rollout(system: System, policy: Policy | None, env: Env, key: jax.Array, noi
         signals = sample(system, run, run)
         if system.hold > 1:
             signals = jax.tree.map(lambda x: jnp.broadcast_to(x, (system.hold, *x.shape)), signals)
-        return (run, carry[1]), (signals, decision, ~run.is_done, run.reward)
+        return (run, carry[1]), (signals, decision, jnp.zeros((), int), run.reward)
 
     def unless_all_done(carry: tuple[Run, jax.Array], inputs: Any) -> tuple[tuple[Run, jax.Array], Any]:
         return jax.lax.cond(_throughout_batch(carry[0].is_done), idle, period, carry, inputs)
@@ -137,8 +139,9 @@ def rollout(system: System, policy: Policy | None, env: Env, key: jax.Array, noi
     signals = jax.tree.map(
         lambda xs, x: jnp.concatenate([xs.reshape(-1, *x.shape)[: system.horizon], x[None]]), signals, final
     )
-    decisions, is_live, rewards = rest
-    return Trace(signals, decisions, is_live, rewards, last.total, is_finite & _is_finite((last, final)))
+    decisions, taken, rewards = rest
+    length = taken.sum() if system.done else jnp.array(system.horizon)
+    return Trace(signals, decisions, taken > 0, rewards, last.total, is_finite & _is_finite((last, final)), length)
 
 
 def judge(problem: Problem, trace: Trace, temperature: Any = None) -> Outcome:
@@ -163,38 +166,6 @@ def judge(problem: Problem, trace: Trace, temperature: Any = None) -> Outcome:
 def outcome(problem: Problem, policy: Policy | None, point: jax.Array, key: jax.Array) -> Outcome:
     """Simulate and judge the run at a point of the unit cube."""
     return judge(problem, rollout(problem.system, policy, problem.box.env(point), key))
-
-
-def simulate(problem: Problem, policy: Policy | None, env: Mapping[str, Any], key: jax.Array | None = None) -> Trace:
-    """The trace of one run in the conditions `env`. `key` seeds a noisy simulator."""
-    return _simulate(problem, policy, problem.box.pack(env), key)
-
-
-@jax.jit
-def _simulate(problem: Problem, policy: Policy | None, values: jax.Array, key: jax.Array | None) -> Trace:
-    return rollout(problem.system, policy, problem.box.unpack(values), jax.random.key(0) if key is None else key)
-
-
-def robustness(
-    problem: Problem,
-    policy: Policy | None,
-    env: Mapping[str, Any],
-    key: jax.Array | None = None,
-    *,
-    temperature: Any = None,
-) -> jax.Array:
-    """The paper's g(θ; e): by how much the run in the conditions `env` satisfies the specification.
-
-    Exact, jittable and differentiable. A run that is not finite scores -inf. At 0 a strict comparison
-    fails and any other holds. A `temperature` gives a smooth lower bound instead.
-    """
-    return _robustness(problem, simulate(problem, policy, env, key), temperature)
-
-
-@jax.jit
-def _robustness(problem: Problem, trace: Trace, temperature: Any) -> jax.Array:
-    result = judge(problem, trace, temperature)
-    return restore_ties(result.score) if temperature is None else Smooth(temperature).reduce(-1, result.scores)
 
 
 def ceiling(problem: Problem, point: jax.Array, key: jax.Array) -> jax.Array:

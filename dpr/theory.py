@@ -15,6 +15,7 @@ import numpy as np
 
 from dpr import batch, rollout
 from dpr.errors import InputError
+from dpr.evaluate.snapshot import freeze
 from dpr.policy.policy import Policy
 from dpr.problem import Problem, System
 from dpr.repair.scales import flatten
@@ -47,6 +48,7 @@ class Sample(NamedTuple):
 
 def sample(key: jax.Array, result: Any, count: int | None = None) -> Sample:
     """Run each accepted policy from the same fresh conditions."""
+    result = result.judged or result
     problem, cost = result.problem, batch.cost(result.problem, result.original)
     points, keys = _conditions(key, problem, count or cost.affordable(0.1, 64, 1024))
     is_new = np.concatenate([[True], result.history["is_accepted"][:-1]])
@@ -147,7 +149,8 @@ def model_mismatch(key: jax.Array, problem: Problem, other: System, policy: Poli
 
     The theorem holds if the distance between models means their gap in return. A one-step error can grow.
     """
-    points, keys = _conditions(key, problem, count)
+    changed, (problem, policy) = freeze(problem.replace(system=other), policy).problem, freeze(problem, policy)
+    other, (points, keys) = changed.system, _conditions(key, problem, count)
 
     def error(point: jax.Array, key: jax.Array) -> jax.Array:
         """The problem's own run, with the other model's prediction of each step carried beside it."""
@@ -168,7 +171,7 @@ def model_mismatch(key: jax.Array, problem: Problem, other: System, policy: Poli
         )
         return rollout.rollout(both, policy, problem.box.env(point), key).signals["error"].max()
 
-    ours, theirs = (batch.outcomes(p, policy, points, keys) for p in (problem, problem.replace(system=other)))
+    ours, theirs = (batch.outcomes(p, policy, points, keys) for p in (problem, changed))
     return {
         "one_step_error": _seen(
             np.asarray(jax.jit(jax.vmap(error))(points, keys)).max(), "largest gap in a next state"

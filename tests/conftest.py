@@ -1,10 +1,14 @@
 import os
+import sys
 import tempfile
+import warnings
 
 import hypothesis
 import jax
 import matplotlib
 import pytest
+
+from dpr import cli
 
 matplotlib.use("Agg")
 jax.config.update("jax_numpy_rank_promotion", "raise")
@@ -35,3 +39,24 @@ def data():
     from benchmarks.arch import data
 
     return data
+
+
+@pytest.fixture
+def command(monkeypatch, capsys, tmp_path):
+    """Runs `dpr ...` in this process and in an empty folder, for its exit code, output and errors."""
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr("warnings.showwarning", warnings.showwarning)
+
+    def run(*args):
+        monkeypatch.setattr(sys, "argv", ["dpr", *map(str, args)])
+        with pytest.raises(SystemExit) as stop:
+            cli.main()
+        return stop.value.code, *capsys.readouterr()
+
+    return run
+
+
+@pytest.fixture
+def no_pictures(monkeypatch):
+    """Drawing is most of the time that a run folder takes."""
+    monkeypatch.setattr("dpr.report.page._pictures", lambda result: [])

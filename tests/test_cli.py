@@ -5,7 +5,6 @@ import re
 import shutil
 import subprocess
 import sys
-import warnings
 from pathlib import Path
 
 import numpy as np
@@ -13,22 +12,7 @@ import pytest
 from matplotlib.figure import Figure
 
 import dpr
-from dpr import cli
 from tests import toys
-
-
-@pytest.fixture
-def command(monkeypatch, capsys, tmp_path):
-    monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr("warnings.showwarning", warnings.showwarning)
-
-    def run(*args):
-        monkeypatch.setattr(sys, "argv", ["dpr", *map(str, args)])
-        with pytest.raises(SystemExit) as stop:
-            cli.main()
-        return stop.value.code, *capsys.readouterr()
-
-    return run
 
 
 @pytest.fixture(scope="module")
@@ -43,7 +27,7 @@ def first_run(tmp_path_factory):
 def test_plain_refine_repairs_and_proves_cruise(first_run):
     folder, printed = first_run
     report = json.loads((folder / "report.json").read_text(), parse_constant=pytest.fail)
-    assert (report["format"], report["status"], report["verdict"]["status"]) == (1, "repaired", "proved")
+    assert (report["format"], report["status"], report["verdict"]["status"]) == (2, "repaired", "proved")
     assert report["harm"]["box"]["fixed"] > 0 and re.search(r"before +after", printed)
     assert {figure["kind"] for part in report["theory"].values() for figure in part.values()} == {
         "bound",

@@ -12,7 +12,7 @@ ROOT = Path(__file__).parent.parent
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 LAYERS = [
     "__main__", "cli", "report", "tasks", "workflows", "theory baselines", "loop", "falsification repair verification",
-    "config", "batch", "rollout", "problem", "stl policy", "errors",
+    "config", "batch", "evaluate ending", "rollout", "problem", "stl policy", "errors",
 ]  # fmt: skip
 
 

@@ -1,6 +1,5 @@
 """Several devices, several hosts, and runs that are killed."""
 
-import dataclasses
 import json
 import os
 import random
@@ -12,13 +11,8 @@ import sys
 import time
 from pathlib import Path
 
-import jax
 import numpy as np
 import pytest
-
-import dpr
-from dpr.workflows.checkpoint import Checkpoints
-from tests import toys
 
 
 def start(*args, devices=1, **options):
@@ -85,31 +79,3 @@ def test_a_run_that_is_killed_again_and_again_ends_bit_for_bit_the_same(tmp_path
                 resource.prlimit(process.pid, resource.RLIMIT_FSIZE, (2000, 2000))
                 assert "File too large" in process.communicate()[1] and process.returncode and latest()
     assert finish(start("checkpoint", tmp_path / "cut")) == expected
-
-
-def test_a_run_resumes_exactly_and_only_as_itself(tmp_path, monkeypatch):
-    problem, policy = toys.cart(limit=0.55)
-
-    def refine(seed=0, problem=problem, policy=policy, folder=tmp_path, **settings):
-        return dpr.refine(seed, problem, policy, toys.QUICK, samples=500, checkpoint=folder, **settings)
-
-    def save_then_stop(self, tree, notes, save=Checkpoints.save):
-        save(self, tree, notes)
-        if tree[0].round == 3:
-            raise KeyboardInterrupt
-
-    monkeypatch.setattr(Checkpoints, "save", save_then_stop)
-    with pytest.raises(KeyboardInterrupt):
-        refine()
-    for what, changes in {
-        "seed": {"seed": 1},
-        "problem": {"problem": problem.replace(system=dataclasses.replace(toys.CART, reward=lambda *_: 1.0))},
-        "policy": {"policy": policy.with_params(jax.tree.map(lambda w: 2 * w, policy.params))},
-        "configuration": {"entropy": 0.5},
-    }.items():
-        with pytest.raises(dpr.InputError, match=f"another {what}"):
-            refine(**changes)
-    resumed, whole = refine(), refine(folder=None)
-    np.testing.assert_equal(
-        (resumed.weights, resumed.history, repr(resumed)), (whole.weights, whole.history, repr(whole))
-    )

@@ -49,11 +49,9 @@ def test_accepted_steps_improve_and_the_history_is_a_table(result):
 def test_new_keys_bounds_weights_and_rates_do_not_compile_again(result, caplog):
     problem, policy = toys.cart(limit=1.05, speed=1.6)
     policy = policy.with_params(jax.tree.map(lambda w: 0.9 * w, policy.params))
-    toys.TRACES.clear()
     with jax.log_compiles():
         again = dpr.refine(1, problem, policy, QUICK, samples=2000, entropy=0)
     assert again.status == "repaired" and not [line for line in caplog.messages if "Compiling" in line]
-    assert not toys.TRACES
 
 
 @pytest.mark.parametrize(
@@ -125,20 +123,41 @@ def test_the_pure_loop_runs_under_jit_and_vmap_and_stops_changing():
 
 
 def test_each_row_of_a_sweep_is_the_run_made_alone():
-    table = dpr.sweep(*toys.cart(), [3, 4], QUICK, entropy=[0.0, 0.1], limit=[1.0, 2.0], anchor=0.01, samples=1000)
+    table = dpr.sweep(*toys.cart(), [3, 4], QUICK, entropy=[0.0, 0.1], limit=[1.0, 2.0], anchor=0.01, samples=2000)
     frame = pd.DataFrame(table)
     assert len(frame) == 8 and set(frame.query("limit == 2").status) == {"already safe"}
     for index, row in frame.query("limit == 1").iterrows():
         alone = refine(int(row.seed), entropy=row.entropy, anchor=0.01)
         assert (row.status, row.num_rollouts, row.failure_rate_after) == (alone.status, alone.num_rollouts, 0)
-        np.testing.assert_allclose(table.policies[index].params["gain"], alone.policy.params["gain"], rtol=1e-3)
+        np.testing.assert_array_equal(table.policies[index].params["gain"], alone.policy.params["gain"])
+
+
+def test_a_row_of_a_sweep_is_not_clean_when_fresh_samples_fail():
+    problem, policy = toys.cart(limit=1.19)  # only a sliver fails, beside the corner that is moved away here
+    fast = dataclasses.replace(toys.CART, init=lambda env, key: toys.CART.init(env | {"v": env["v"] * 7 % 1.5}, key))
+    problem, blind = problem.replace(system=fast), QUICK.replace(screen=1, sample=16, chunk=32, rounds=1)
+    table = dpr.sweep(problem, policy, 6, blind, samples=20_000)
+    alone = [dpr.refine(seed, problem, policy, blind, samples=20_000) for seed in range(6)]
+    assert list(table["status"]) == [result.status for result in alone] == ["not repaired"] * 6
+    assert any(result.history["robustness"][0] > 0 for result in alone)  # the loop itself saw nothing
+
+
+def test_a_reward_that_was_not_learned_is_neither_returned_nor_drawn(result):
+    safe = refine(problem=toys.cart(limit=2.0))
+    for use in (lambda: safe.reward, lambda: dpr.plot.reward(safe)):
+        with pytest.raises(dpr.InputError, match="no reward was learned"):
+            use()
+    assert np.isfinite(result.reward(jnp.ones(2), jnp.ones(1), 0.0))
 
 
 @pytest.mark.parametrize(
     "settings", [{"learned_reward": False, "search": "cross_entropy"}, {"gradient": "simulator"}], ids=str
 )
 def test_parts_can_be_swapped(settings):
-    assert toys.cart_peak(refine(**settings).policy, *GRID).max() <= 1
+    result = refine(**settings)
+    assert toys.cart_peak(result.policy, *GRID).max() <= 1
+    with pytest.raises(dpr.InputError, match="no reward was learned"):
+        result.reward(jnp.ones(2), jnp.ones(1), 0.0)
 
 
 def test_demonstrations_shape_the_learned_reward():
@@ -220,6 +239,6 @@ def test_a_clean_result_stays_clean_when_a_wider_margin_cannot_be_had():
     config, key = checks.as_config(problem, policy, QUICK, {"margin": 5.0, "step_size": 0.0}), jax.random.key(0)
     advance = jax.jit(loop.advance, static_argnums=4)
     state = advance(key, problem, policy, jax.jit(loop.init)(key, problem, policy, config), 6, config)[0]
-    state = loop.reopen(problem, state, state.cases.points[:4], state.cases.keys[:4], state.scores[:4], config)
+    state = loop.reopen(problem, policy, state, state.cases.points[:4], state.cases.keys[:4], state.scores[:4], config)
     assert loop.Status.of(state.status) == "running"
     assert loop.Status.of(advance(key, problem, policy, state, 6, config)[0].status) == "already safe"

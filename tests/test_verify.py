@@ -2,13 +2,14 @@ import dataclasses
 
 import jax
 import jax.numpy as jnp
+import jaxlib
 import numpy as np
 import pytest
 
 import dpr
 from benchmarks import arch, problems
 from dpr.verification.cells import Cells, partition
-from dpr.workflows import host, prove
+from dpr.workflows import prove
 from tests import toys
 
 pytestmark = pytest.mark.filterwarnings("ignore:no effect")
@@ -29,7 +30,7 @@ def test_a_proof_has_a_tight_lower_bound_and_leaves_the_precision_alone():
     verdict = dpr.verify(0, problem, policy)
     assert verdict.status == "proved" and verdict.proved_volume == 1 and verdict.counterexample is None
     assert verdict.lower_bound == pytest.approx(1.3 - toys.cart_peak(policy, 0.5, 1.5), abs=1e-6)
-    assert "real arithmetic" in verdict.claim and not jax.config.jax_enable_x64
+    assert "as it executes" in verdict.claim and not jax.config.jax_enable_x64
 
 
 def test_a_violation_replays_and_the_bound_covers_the_true_rate():
@@ -129,7 +130,7 @@ def test_saved_cells_are_checked_again_and_not_trusted():
         assert partition(hints, np.ones(2, bool)).volume == 1
 
 
-def test_a_proof_in_real_arithmetic_does_not_overrule_a_failing_run():
+def test_what_holds_only_in_real_arithmetic_is_not_proved():
     problem = toys.static(lambda a: jnp.floor(a + 2.0**25) - 2.0**25, "always (y >= 0.5)", a=(1.1, 1.9))
     assert dpr.verify(0, problem).status == "falsified"
     assert prover_alone(problem).status == "unknown"
@@ -166,13 +167,54 @@ def test_the_swing_up_is_never_proved(data):
     assert verdict.status == "unknown" and 0.5 < verdict.proved_volume < 1
 
 
-def test_verdicts_are_compiled_so_that_a_large_constant_is_read_correctly():
+def test_a_large_fused_matrix_product_is_computed_correctly():
+    """jax 0.10.2 gets this wrong on a CPU."""
     rng = np.random.default_rng(0)
-    table, scale, weights = (np.float32(rng.random(shape)) for shape in [(2304, 5), 5, (128, 5)])
+    table, centres = np.float32(rng.random((2304, 5))), np.float32(rng.random((128, 5)))
 
-    def distances(scale, weights):
-        rows = table * scale[None]
-        return jnp.maximum(jnp.square(rows).sum(1)[:, None] + weights[None, :, 0] - 2 * rows @ weights.T, -9)
+    def distance(scale, xp=jnp):
+        rows, others = table * scale[None], centres * scale[None]
+        squares = xp.square(rows).sum(1)[:, None] + xp.square(others).sum(1)[None] - 2 * rows @ others.T
+        return (xp.exp(-xp.maximum(squares, 0)) @ centres[:, 0])[2000]
 
-    compiled = jax.jit(distances, compiler_options=host.verdict_options())
-    np.testing.assert_allclose(compiled(scale, weights), distances(scale, weights), atol=1e-4)
+    problem, scale = toys.static(distance, "always (y <= 0)", scale=([1] * 5, 2)), np.float32([1, 2, 1.5, 1, 2])
+    for run in (dpr.robustness, jax.jit(dpr.robustness)):
+        assert run(problem, None, {"scale": scale}) == pytest.approx(-distance(scale, np), rel=1e-4)
+    found = dpr.falsify(0, problem, None, 1, method="corners")
+    assert found.runs.score[0] == pytest.approx(-distance(found.env["scale"], np), rel=1e-4)
+
+
+@pytest.mark.parametrize("package", [jax, jaxlib])
+@pytest.mark.parametrize("version", ["0.10.2", "0.11.0"])
+def test_a_release_of_jax_that_miscompiles_stops_dpr(package, version, monkeypatch):
+    (problem, policy), robustness = toys.cart(), dpr.robustness
+    monkeypatch.setattr(package, "__version__", version)
+    for use in (lambda: dpr.verify, lambda: robustness(problem, policy, {"x": 0, "v": 0})):
+        with pytest.raises(RuntimeError, match=f"{package.__name__} {version} miscompiles.*pip install"):
+            use()
+
+
+def test_a_failing_run_that_does_not_replay_is_reported():
+    @jax.custom_batching.custom_vmap
+    def fickle(a):
+        return a + 1
+
+    fickle.def_vmap(lambda size, is_batched, a: (a - 2, True))
+    problem = toys.static(fickle, a=(0, 1))
+    found, verdict = dpr.falsify(0, problem, None, 8, method="uniform"), dpr.verify(0, problem, samples=8, timeout=1)
+    assert not found.found and found.unconfirmed[0].robustness < 0 and "not when replayed alone" in repr(found)
+    assert verdict.status == "unknown" and verdict.unconfirmed and "not when replayed alone" in verdict.reason
+
+
+def test_a_finite_horizon_never_proves_a_rule_for_all_time():
+    system = dpr.System(lambda env, key: env["x"], lambda x, a, env: x + 0.1, lambda x: {"x": x}, 0.1, 5)
+
+    def verdict(spec):
+        return prover_alone(dpr.Problem(system, dpr.Box(x=(0, 0.4)), spec))
+
+    for spec in ("always[0.1,{}] (x <= 1)", "not eventually[0.1,{}] (x > 1)"):
+        assert verdict(spec.format("end")).status == "proved"
+        endless = verdict(spec.format("inf"))
+        assert (endless.status, endless.proved_volume, endless.lower_bound) == ("unknown", 0, -np.inf)
+        assert "all time" in endless.reason and "100% of the box is safe for the first 0.5 s" in endless.reason
+    assert dpr.verify(0, dpr.Problem(system, dpr.Box(x=(0, 0.6)), "always[0,inf] (x <= 1)")).status == "falsified"

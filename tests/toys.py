@@ -6,7 +6,6 @@ import numpy as np
 import dpr
 
 QUICK = dpr.Config(rounds=12, screen=4096, sample=128, chunk=256, search="halton")
-TRACES = []
 
 
 def static(function, spec="always (y >= 0)", **bounds):
@@ -16,7 +15,6 @@ def static(function, spec="always (y >= 0)", **bounds):
 
 
 def _step(state, action, env):
-    TRACES.append(None)
     force = action[0] / env["action_unit"]
     return state | {"x": state["x"] + 0.1 * state["v"], "v": state["v"] + 0.1 * force, "force": force}
 

@@ -100,6 +100,11 @@ def fit(reward: Reward, optimiser: Any, *batch: Any) -> tuple[Reward, Any, jax.A
     return dataclasses.replace(reward, params=params), optimiser, rewards[-1]
 
 
+def has_learned(optimiser: Any) -> bool:
+    """Whether `fit` has ever had a gradient to follow. Until then the reward is its random initialisation."""
+    return any(bool(moment.any()) for moment in jax.tree.leaves(optax.tree.get(optimiser, "nu")))
+
+
 def credit(rewards: jax.Array, merit: jax.Array) -> jax.Array:
     """What to add to a run's merit so that each decision answers for what follows it, and most for what follows soon.
 

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 
-from dpr import batch
+from dpr import batch, ending
 from dpr.config import Config
 from dpr.policy.policy import Policy
 from dpr.problem import Problem
@@ -25,6 +25,7 @@ class Cases(NamedTuple):
     points: jax.Array  # [B, D]
     keys: jax.Array  # [B, 2] raw key data
     targets: jax.Array  # [B, C]; -inf where anything will do
+    original: ending.Baseline | None = None  # [B] how long runs have to last, if the system has a `done`
 
 
 @jax.tree_util.register_dataclass
@@ -36,6 +37,7 @@ class Reference:
     outcome: Outcome
     scales: Scales
     anchor: Anchor
+    usual: ending.Norm | None  # how runs end, if the system has a `done`
     num_choices: int = dataclasses.field(metadata={"static": True})  # 0 for a continuous action
 
 
@@ -56,14 +58,14 @@ def measure(key: jax.Array, problem: Problem, policy: Policy, config: Config) ->
     )
     keys = jax.random.split(run_key, 2 * count)
 
-    def run(point: jax.Array, key: jax.Array, phase: jax.Array) -> tuple[Outcome, Any]:
+    def run(point: jax.Array, key: jax.Array, phase: jax.Array) -> tuple[Outcome, Any, Any]:
         trace = rollout(problem.system, policy, problem.box.env(point), key)
         times = ((jnp.arange(_STATES_PER_RUN) + phase) / _STATES_PER_RUN) ** 2  # early states vary most
-        return judge(problem, trace), jax.tree.map(
-            lambda x: x[(times * trace.is_live.sum()).astype(int)], trace.decisions
-        )
+        decisions = jax.tree.map(lambda x: x[(times * trace.is_live.sum()).astype(int)], trace.decisions)
+        return judge(problem, trace), ending.of(problem, trace), decisions
 
-    outcome, decisions = batch.chunked(run, chunk, config.mesh)(points, keys, jnp.arange(2 * count) * 0.618034 % 1)
+    phases = jnp.arange(2 * count) * 0.618034 % 1
+    outcome, endings, decisions = batch.chunked(run, chunk, config.mesh)(points, keys, phases)
     obs, raw, action = jax.tree.map(lambda x: x.reshape(-1, *x.shape[2:]), decisions)
     num_choices = raw.shape[-1] if is_categorical(raw, action) else 0
     is_finite, is_safe = ~jnp.isneginf(outcome.score), outcome.score > 0
@@ -78,12 +80,14 @@ def measure(key: jax.Array, problem: Problem, policy: Policy, config: Config) ->
     # Outside the box nothing has to be repaired, but what was safe should stay so.
     goals = targets(problem, points, keys, scales, config)
     kept = jnp.where(is_safe[:, None], jnp.minimum(goals, outcome.scores / 2), -jnp.inf)
-    cases = Cases(points, jax.random.key_data(keys), jnp.where(is_inside[:, None], goals, kept))
+    usual = endings and ending.norm(problem, jax.tree.map(lambda x: x[:count], endings))
+    original = usual and ending.baseline(problem, usual, outcome.scores, endings)
+    cases = Cases(points, jax.random.key_data(keys), jnp.where(is_inside[:, None], goals, kept), original)
     obs, raw = jax.tree.map(lambda x: jnp.where(jnp.isfinite(x), x, jnp.zeros_like(x)), (obs, raw))
     weight = jnp.repeat(is_safe, _STATES_PER_RUN)
     typical = jnp.where(weight | is_typical, jnp.arange(len(weight)), jnp.argmax(is_typical))  # wild states stay out
     anchor = Anchor(jax.tree.map(lambda x: x[typical], obs), raw[typical], weight.astype(float))
-    return Reference(cases, outcome, scales, anchor, num_choices)
+    return Reference(cases, outcome, scales, anchor, usual, num_choices)
 
 
 def _spread(returns: jax.Array, mask: jax.Array) -> jax.Array:

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 
+from dpr import ending
 from dpr.config import Config
 from dpr.policy.policy import Policy
 from dpr.problem import Problem
@@ -58,6 +59,9 @@ def improve(
         points = jax.random.uniform(point_key, (count // 4, problem.box.dim))
         keys = jax.random.split(run_key, count // 4)
         fresh = Cases(points, jax.random.key_data(keys), targets(problem, points, keys, reference.scales, config))
+        if reference.usual is not None:  # the original has not run here, so its usual length stands in
+            least = jnp.full(len(points), reference.usual.least)
+            fresh = fresh._replace(original=ending.Baseline(least, 0 * least, jnp.zeros(len(points), bool)))
         cases = jax.tree.map(lambda old, new: jnp.concatenate([old[rows], new]), known, fresh)
         return update(update_key, problem, policy, state, cases, reference, config, demonstrations), None
 
@@ -91,11 +95,15 @@ def update(
         runs = explore(noise_key, problem.system, policy.with_params(params), envs, keys, noise,
                        config.group_size, categorical, config.mesh)  # fmt: skip
 
-        def badness(trace: Any, goals: jax.Array) -> jax.Array:
-            smooth = judge(problem, trace, config.temperature * scales.score).scores
-            return shortfall(judge(problem, trace).scores, goals, scales.score, smooth)
+        def badness(trace: Any, case: Cases) -> tuple[jax.Array, jax.Array | None]:
+            exact, smooth = (judge(problem, trace, t).scores for t in (None, config.temperature * scales.score))
+            end = ending.of(problem, trace)
+            shortness = None if end is None or case.original is None else ending.shortness(exact, end, case.original)
+            return shortfall(exact, case.targets, scales.score, smooth), shortness
 
-        bad = jax.vmap(jax.vmap(badness, (0, None)))(runs.trace, cases.targets)
+        bad, shortness = jax.vmap(jax.vmap(badness, (0, None)))(runs.trace, cases)
+        if shortness is not None:  # a run that is cut short is worse than any other of its group, failing or not
+            bad = jnp.where(shortness > 0, jax.lax.stop_gradient(bad.max(1, keepdims=True)) + 1 + shortness, bad)
         return task_weight * runs.trace.rewards.sum(2).mean() / scales.total - bad.mean(), (runs, bad)
 
     if config.gradient == "simulator":

@@ -1,69 +1,116 @@
 """Run folders: policy.onnx, report.json and report.html, with original.onnx and cells.npz where they apply."""
 
+import contextlib
 import dataclasses
+import hashlib
 import json
 import os
-import tempfile
+import shutil
+import warnings
 import zipfile
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
+import jax
 import numpy as np
 
 from dpr.errors import InputError, one_line
+from dpr.evaluate import identity
 from dpr.policy import brax_checkpoint
 from dpr.policy.files import load_policy, save_policy
 from dpr.policy.policy import Policy
-from dpr.report import record
+from dpr.report import origin, record
 from dpr.verification.cells import Cells
+from dpr.workflows import checkpoint
 from dpr.workflows.falsify import Falsification
 from dpr.workflows.result import Refinement
 from dpr.workflows.runs import Counterexample
 
 CHECKPOINT = "checkpoint"
+_DRAFT = ".dpr-draft"  # a run is written here in full, and then moved up
+_REPORT = "report.json"
+_POLICIES = ("policy.onnx", "original.onnx")
 
 
 def check_unused(folder: Path, is_resumed: bool = False) -> None:
     """Refuse a folder that holds anything but the unfinished run that is being resumed."""
-    if (folder / "report.json").exists():
+    if (folder / _REPORT).exists():
         raise InputError(f"'{folder}' holds a finished run, which is never overwritten; choose another folder")
-    if folder.exists() and not folder.is_dir():
+    if not folder.exists():
+        return
+    if not folder.is_dir():
         raise InputError(f"'{folder}' is a file, not a folder")
-    if folder.exists() and any(folder.iterdir()) and not (is_resumed and (folder / CHECKPOINT).is_dir()):
-        hint = ", or pass --resume" if (folder / CHECKPOINT).is_dir() else ""
-        raise InputError(f"'{folder}' is not empty; choose another folder{hint}")
+    own = _leftovers(folder) + [folder / CHECKPOINT] * checkpoint.is_own(folder / CHECKPOINT)
+    if others := sorted(path.name for path in folder.iterdir() if path not in own):
+        shown = ", ".join(map(repr, others[:3])) + ", ..." * (len(others) > 3)
+        raise InputError(f"'{folder}' is not empty: it has {shown}; choose another folder")
+    if folder / CHECKPOINT in own and not is_resumed:
+        raise InputError(f"'{folder}' is not empty: it has an unfinished run; choose another folder, or pass --resume")
 
 
-def save_run(result: record.Result, folder: str | os.PathLike[str], **origin: Any) -> Path:
+def _leftovers(folder: Path) -> list[Path]:
+    """What an interrupted `save_run` left: its draft, and the files that it had moved up, if they are unchanged."""
+    if not (draft := folder / _DRAFT).is_dir():
+        return []
+    try:
+        digests = json.loads((draft / _REPORT).read_bytes())["files"]
+    except (OSError, ValueError):  # it was interrupted before it moved anything
+        digests = {}
+    return [path for path in folder.iterdir() if path.name in digests and digests[path.name] == _digest(path)] + [draft]
+
+
+def _digest(path: Path) -> str:
+    """Of a file, or of the files in a folder."""
+    files = sorted(file for file in path.rglob("*") if file.is_file()) if path.is_dir() else [path]
+    return hashlib.sha256(b"".join(file.read_bytes() for file in files)).hexdigest()
+
+
+def save_run(result: record.Result, folder: str | os.PathLike[str], **notes: Any) -> Path:
     """Write what `refine`, `falsify` or `verify` returned. Keywords, such as `seed`, are noted in the report.
 
-    The folder must be new or empty, but for the run's own `checkpoint` folder. report.json comes last, so a
-    folder that has it is whole.
+    The policy and the problem are saved as they were judged, whatever has changed since. The folder must be new or
+    empty, but for the run's own `checkpoint` folder. report.json comes last, so a folder that has it is whole.
     """
+    if not isinstance(result, record.Result):
+        raise InputError(f"save_run takes the result of refine, falsify or verify, not a {type(result).__name__}")
+    check_unused(folder := Path(folder).expanduser(), is_resumed=True)
+    for path in _leftovers(folder):
+        shutil.rmtree(path) if path.is_dir() else path.unlink()
+    (draft := folder / _DRAFT).mkdir(parents=True)
+    result = result.judged or result
+    try:
+        with jax.enable_x64(identity.is_x64(result.problem)):
+            _write(result, draft, {**notes, "task_file": origin.relative(notes.get("task"), folder)})
+        check_unused(folder, is_resumed=True)  # drawing takes a while, and the folder may have been used meanwhile
+    except BaseException:
+        shutil.rmtree(draft)
+        raise
+    for path in sorted(draft.iterdir(), key=lambda path: path.name == _REPORT):
+        path.rename(folder / path.name)
+    draft.rmdir()
+    return folder
+
+
+def _write(result: record.Result, folder: Path, notes: dict[str, Any]) -> None:
     from dpr.report import page  # matplotlib is slow to import
 
-    check_unused(folder := Path(folder).expanduser(), is_resumed=True)
-    folder.mkdir(parents=True, exist_ok=True)
     policy = result.policy
     if policy is not None:
         save_policy(policy, folder / "policy.onnx")
     if isinstance(result, Refinement):
         save_policy(result.original, folder / "original.onnx")
-        if isinstance(result.policy.apply.func, brax_checkpoint.Network) and not (folder / "brax").exists():
+        if isinstance(result.policy.apply.func, brax_checkpoint.Network):
             save_policy(result.policy, folder / "brax")
     verdict = (
         result.verdict if isinstance(result, Refinement) else None if isinstance(result, Falsification) else result
     )
     if verdict is not None:
         np.savez_compressed(folder / "cells.npz", proved=verdict.proof.proved, undecided=verdict.proof.undecided)
-    data = record.record(result, {"discrete": bool(policy and policy.discrete), **origin})
+    data = record.record(result, {**notes, "discrete": bool(policy and policy.discrete)})
     (folder / "report.html").write_text(page.render(result, data), encoding="utf-8")
-    with tempfile.TemporaryDirectory(dir=folder) as scratch:
-        (draft := Path(scratch, "report.json")).write_text(
-            json.dumps(data, indent=1, allow_nan=False), encoding="utf-8"
-        )
-        draft.replace(folder / "report.json")
-    return folder
+    data["files"] = {path.name: _digest(path) for path in sorted(folder.iterdir())}
+    (folder / _REPORT).write_text(json.dumps(data, indent=1, allow_nan=False), encoding="utf-8")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -74,27 +121,50 @@ class Run:
     policy: Policy | None
     counterexamples: list[tuple[Policy | None, Counterexample]]  # each with the policy that it breaks
     cells: Cells | None  # proved and undecided, for `verify(..., cells=)`
+    unconfirmed: list[tuple[Policy | None, Counterexample]]  # runs that failed in a batch, but not alone
 
 
-def load_run(folder: str | os.PathLike[str]) -> Run:
-    folder = Path(folder).expanduser()
-    if not (file := folder / "report.json").exists():
+def read_report(folder: Path) -> dict[str, Any]:
+    """report.json alone. Unlike the policies, it reads the same whatever JAX's precision is."""
+    if not (file := folder / _REPORT).exists():
         raise InputError(f"'{folder}' is not a finished run: it has no report.json")
-    try:
+    with _reading(folder):
         report = json.loads(file.read_bytes())
         if report["format"] > record.FORMAT:
             raise InputError(f"'{file}' has format {report['format']}; this dpr reads up to {record.FORMAT}")
-        paths = [folder / name for name in ("policy.onnx", "original.onnx")]
-        policies = {path.name: load_policy(path, report["discrete"]) for path in paths if path.exists()}
+    return report
+
+
+def load_run(folder: str | os.PathLike[str]) -> Run:
+    """Read a run folder of any format. A warning names a policy that is no longer the one that was judged."""
+    report = read_report(folder := Path(folder).expanduser())
+    with _reading(folder):
+        digests = report.get("files", {})
+        for name in (name for name in _POLICIES if name in digests and digests[name] != _digest(folder / name)):
+            warnings.warn(f"'{folder / name}' has changed: the report is about another policy", stacklevel=2)
+        if report["problem"].get("precision") == "float64" and not jax.config.read("jax_enable_x64"):
+            message = f"the run in '{folder}' was made in float64; set JAX_ENABLE_X64=1, or its policy is rounded"
+            warnings.warn(message, stacklevel=2)
+        output = 0 if report["format"] == 1 else None  # later files name their action themselves
+        paths = [folder / name for name in _POLICIES if (folder / name).exists()]
+        policies = {path.name: load_policy(path, report["discrete"], output=output) for path in paths}
         examples = [
-            (policies.get(entry["policy"]), record.counterexample(entry)) for entry in report["counterexamples"]
+            (policies.get(entry["policy"]), record.counterexample(entry))
+            for entry in report["counterexamples"] + report.get("unconfirmed", [])
         ]
         cells = None
         if report.get("verdict"):
             with open(folder / "cells.npz", "rb") as stream, np.load(stream, allow_pickle=False) as saved:
                 cells = Cells(*np.concatenate([saved["proved"], saved["undecided"]], 1))
+    count = len(report["counterexamples"])
+    return Run(report, policies.get("policy.onnx"), examples[:count], cells, examples[count:])
+
+
+@contextlib.contextmanager
+def _reading(folder: Path) -> Iterator[None]:
+    try:
+        yield
     except InputError:
         raise
     except (ValueError, KeyError, TypeError, OSError, EOFError, zipfile.BadZipFile) as error:
         raise InputError(f"the run in '{folder}' is truncated or damaged ({one_line(error)})") from None
-    return Run(report, policies.get("policy.onnx"), examples, cells)

@@ -46,7 +46,7 @@ def _pictures(result: Result) -> Iterator[tuple[str, Callable[..., Any]]]:
         yield "Robustness after, on the same plane", bind(plot.landscape, problem, second, None, None, examples)
     if examples:
         yield "The worst counterexample", bind(plot.signals, problem, examples[0], first, second)
-    if second and isinstance(result, Refinement) and result.config.learned_reward:
+    if second and isinstance(result, Refinement) and result.learned is not None:
         yield "The learned reward", bind(plot.reward, result)
     if verdict is not None and verdict.proof.run_seconds:
         yield "The prover's cells, projected", bind(plot.cells, verdict)

@@ -15,10 +15,11 @@ from matplotlib.patches import Patch
 
 from dpr import batch, stl
 from dpr.errors import InputError, unknown_name
+from dpr.evaluate.single import simulate
+from dpr.evaluate.snapshot import freeze
 from dpr.falsification import Bayes, gp
 from dpr.policy.policy import Policy
 from dpr.problem import Box, Problem
-from dpr.rollout import simulate
 from dpr.stl.predicates import margin, nested, predicates
 from dpr.workflows import runs
 from dpr.workflows.falsify import Falsification
@@ -67,6 +68,7 @@ def landscape(
 
     Counterexamples are projected onto the plane. A box with one free coordinate gives a curve.
     """
+    problem, policy = freeze(problem, policy)
     ax, box, cost = _axes(ax), problem.box, batch.cost(problem, policy)
     marks = np.array([np.asarray(box.pack(example.env)) for example in counterexamples]).reshape(-1, box.dim)
     places = (marks - box.low) / np.where(box.is_free, box.high - box.low, 1)
@@ -143,7 +145,7 @@ def reward(result: Refinement, x: int = 0, y: int | None = None, time: float = 0
 
     Inputs are numbered through the flat observation and then the action, which is the default for `y`.
     """
-    ax, learned = _axes(ax), result.reward
+    learned, ax = result.reward, _axes(ax)
     mean, spread = map(np.asarray, learned.inputs)
     size = sum(int(np.prod(leaf.shape)) for leaf in jax.tree.leaves(result.original.example))
     plane = [x, size if y is None else y]

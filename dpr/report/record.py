@@ -11,31 +11,28 @@ import numpy as np
 
 import dpr
 from dpr import theory
+from dpr.evaluate import identity
 from dpr.workflows.falsify import Falsification
 from dpr.workflows.result import Refinement
 from dpr.workflows.runs import Counterexample
 from dpr.workflows.verify import Verdict
 
-FORMAT = 1
+FORMAT = 2
 
 Result = Refinement | Falsification | Verdict
 
 
 def record(result: Result, origin: dict[str, Any]) -> dict[str, Any]:
-    """`origin` says how the run was made: its task, seed and command."""
-    problem = result.problem
+    """The result's problem is frozen. `origin` says how the run was made: its task, seed and command."""
     versions = {name: importlib.metadata.version(name) for name in ("jax", "jaxlib", "flax", "optax", "numpy")}
     data: dict[str, Any] = {
-        "format": FORMAT,
         **origin,
+        "format": FORMAT,
         "versions": {"dpr": dpr.__version__, "python": platform.python_version(), **versions},
         "device": jax.devices()[0].device_kind,
-        "problem": {
-            "spec": str(problem.spec),
-            "box": problem.box.bounds,
-            **{name: getattr(problem.system, name) for name in ("dt", "horizon", "hold")},
-        },
+        "problem": identity.describe(result.problem),
         "summary": repr(result),
+        "unconfirmed": _examples(result.unconfirmed),
     }
     if isinstance(result, Refinement):
         figures = theory.measure(jax.random.key(0), result)
@@ -58,14 +55,18 @@ def record(result: Result, origin: dict[str, Any]) -> dict[str, Any]:
     else:
         data |= {
             "kind": "falsify",
-            "status": "falsified" if result.found else "no counterexample found",
+            "status": "falsified"
+            if result.found
+            else "does not replay"
+            if result.unconfirmed
+            else "no counterexample found",
             "num_rollouts": result.num_rollouts,
             "robustness": result.robustness,
             "counterexamples": _examples(result.counterexamples),
-            "notes": result.explanation,
+            "notes": result.notes,
             "inert": result.inert,
         }
-    return _plain(data)
+    return plain(data)
 
 
 def _examples(examples: Any, policy: str = "policy.onnx") -> list[dict[str, Any]]:
@@ -87,20 +88,20 @@ def _verdict(verdict: Verdict) -> dict[str, Any]:
     fields = {
         name: value
         for name, value in vars(verdict).items()
-        if name not in ("proof", "problem", "policy", "counterexample")
+        if name not in ("proof", "problem", "policy", "counterexample", "unconfirmed", "judged")
     }
     counts = {"proved_cells": len(verdict.proof.proved.low), "undecided_cells": len(verdict.proof.undecided.low)}
     return fields | counts
 
 
-def _plain(value: Any) -> Any:
+def plain(value: Any) -> Any:
     """Strict JSON has no infinity or NaN, so they become the strings "inf", "-inf" and "nan"."""
     if isinstance(value, dict):
-        return {key: _plain(item) for key, item in value.items()}
+        return {key: plain(item) for key, item in value.items()}
     if isinstance(value, np.ndarray | np.generic | jax.Array):
-        return _plain(value.tolist())
+        return plain(value.tolist())
     if isinstance(value, list | tuple):
-        return [_plain(item) for item in value]
+        return [plain(item) for item in value]
     if isinstance(value, float):
         return value if math.isfinite(value) else str(value)
     return value if isinstance(value, int | None) else str(value)

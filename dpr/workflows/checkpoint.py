@@ -3,47 +3,125 @@
 import concurrent.futures
 import dataclasses
 import hashlib
+import json
 import os
 import re
+import urllib.parse
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
 
 from dpr.errors import InputError, one_line
+from dpr.evaluate import fingerprint, identity
+from dpr.evaluate.program import Program
+from dpr.evaluate.snapshot import freeze
+from dpr.loop import LoopState, Round
 from dpr.policy.policy import Policy
 from dpr.problem import Problem
-from dpr.rollout import outcome
+from dpr.repair.reference import Cases
 
-FORMAT = 1
+FORMAT = 2
+MARKER = "dpr-checkpoint"  # an empty file that claims the folder before the first step is whole
+_STEP = re.compile(r"\d+(\.orbax-checkpoint-tmp.*)?")
+
+
+class Contents(NamedTuple):
+    """An array is stored under its path here, such as `state.best.round`."""
+
+    state: LoopState
+    rounds: Round
+    first: Cases
 
 
 def fingerprints(key: jax.Array, problem: Problem, policy: Policy, settings: Any) -> dict[str, str]:
-    """Digests of what a run depends on. The simulator is identified by its traced program and its constants."""
+    """Digests of all that a run depends on."""
 
-    def digest(text: Any, tree: Any) -> str:
-        value = hashlib.sha256(re.sub(r" at 0x[0-9a-f]+| at \S+:\d+", "", str(text)).encode())
-        for leaf in jax.tree.leaves(tree):
-            is_key = hasattr(leaf, "dtype") and jax.dtypes.issubdtype(leaf.dtype, jax.dtypes.prng_key)
-            value.update(np.asarray(jax.random.key_data(leaf) if is_key else leaf).tobytes())
-        return value.hexdigest()
+    def digest(*parts: Any) -> str:
+        return hashlib.sha256(json.dumps(parts).encode()).hexdigest()
 
-    program = jax.make_jaxpr(outcome)(problem, policy, problem.box.low, key)
+    problem, frozen = freeze(problem, policy)
+    assert frozen is not None
+    decide = Program(Policy.__call__, frozen, frozen.example, inline=True)
+    static = re.sub(r" at 0x[0-9a-f]+", "", str(jax.tree.structure(settings)))
     return {
-        "seed": digest("", key),
-        "policy": digest(policy.discrete, policy),
-        "problem": digest((problem.spec, problem.box.shapes, program), (problem, program.consts)),
-        "configuration": digest(jax.tree.structure(settings), settings),
+        "seed": hashlib.sha256(np.asarray(jax.random.key_data(key)).tobytes()).hexdigest(),
+        "problem": digest(identity.describe(problem), fingerprint.of_arrays(problem)),
+        "policy": digest(decide.fingerprint[:2], fingerprint.of_arrays(frozen)),
+        "configuration": digest(static, fingerprint.of_arrays(settings)),
     }
+
+
+def is_own(folder: Path) -> bool:
+    """Whether all in the folder was put there by `Checkpoints`. Format 1 has no marker, but its notes tell."""
+    if not folder.is_dir():
+        return False
+    names = {path.name for path in folder.iterdir()}
+    if not all(_STEP.fullmatch(name) for name in names - {MARKER}):
+        return False
+    if MARKER in names or not names:
+        return True
+    try:
+        latest = max(filter(str.isdigit, names), key=int)
+        return json.loads((folder / latest / "notes" / "metadata").read_bytes()).keys() >= {"format", "identity"}
+    except (OSError, ValueError, AttributeError):
+        return False
+
+
+@dataclasses.dataclass(frozen=True)
+class Saved:
+    """The latest step of a checkpoint."""
+
+    folder: Path
+    arrays: dict[str, np.ndarray]
+    notes: dict[str, Any]
+    is_trusted: bool  # whether it is known to be about the present problem, so that its results still hold
+
+    def damaged(self, cause: str) -> InputError:
+        return InputError(f"the checkpoint in '{self.folder}' is damaged ({cause})")
+
+    def array(self, name: str) -> np.ndarray:
+        if name not in self.arrays:
+            raise self.damaged(f"the array '{name}' is missing")
+        return self.arrays[name]
+
+    def note(self, name: str) -> Any:
+        if name not in self.notes:
+            raise self.damaged(f"the note '{name}' is missing")
+        return self.notes[name]
+
+    def tree(self, like: Contents) -> Contents:
+        """The arrays, which have to be shaped as `like` but for the number of rounds."""
+
+        def read(path: Any, leaf: jax.ShapeDtypeStruct) -> np.ndarray:
+            name = _name(path)
+            shape = (len(self.array("rounds.is_run")), *leaf.shape[1:]) if name.startswith("rounds.") else leaf.shape
+            array = self.array(name) if leaf.size else np.zeros(shape, leaf.dtype)  # Orbax stores no empty array
+            if (array.shape, array.dtype) != (shape, leaf.dtype):
+                raise self.damaged(f"'{name}' is {array.dtype}{list(array.shape)}, not {leaf.dtype}{list(shape)}")
+            return array
+
+        return jax.tree.map_with_path(read, like)
 
 
 @dataclasses.dataclass
 class Checkpoints:
-    """The arrays of a pytree, with a little JSON, in a folder that holds one run."""
+    """A folder that holds one run: its arrays by name, and a little JSON."""
 
     folder: Path
     identity: dict[str, str]
+    problem: dict[str, Any]  # its description, to say how another differs
+    is_transparent: bool  # whether `identity` covers all of the simulator and the policy
+
+    @classmethod
+    def of(cls, folder: Path, key: jax.Array, problem: Problem, policy: Policy, settings: Any) -> "Checkpoints":
+        """Orbax deletes old steps, so a folder with anything of the user's in it is refused."""
+        if folder.exists() and not is_own(folder):
+            raise InputError(f"'{folder}' is neither empty nor a checkpoint of dpr's; choose another folder")
+        frozen = freeze(problem, policy)
+        digests = fingerprints(key, problem, policy, settings)
+        return cls(folder, digests, identity.describe(frozen.problem), identity.is_transparent(frozen))
 
     def _manager(self) -> Any:
         import orbax.checkpoint as ocp
@@ -53,16 +131,19 @@ class Checkpoints:
         )
         return ocp.CheckpointManager(os.path.abspath(self.folder), options=options)
 
-    def save(self, tree: Any, notes: dict[str, Any]) -> None:
+    def save(self, tree: Contents, notes: dict[str, Any]) -> None:
         """From a thread, so that Ctrl-C waits for the write and does not leave Orbax's own threads stranded."""
         with concurrent.futures.ThreadPoolExecutor(1) as pool:
             pool.submit(self._write, tree, notes).result()
 
-    def _write(self, tree: Any, notes: dict[str, Any]) -> None:
+    def _write(self, tree: Contents, notes: dict[str, Any]) -> None:
         import orbax.checkpoint as ocp
 
-        arrays = {str(i): np.asarray(leaf) for i, leaf in enumerate(jax.tree.leaves(tree)) if leaf.size}
-        notes = {"format": FORMAT, "identity": self.identity, **notes}
+        arrays = {_name(path): np.asarray(leaf) for path, leaf in jax.tree.leaves_with_path(tree) if leaf.size}
+        origin = {"identity": self.identity, "problem": self.problem, "versions": identity.tracing_versions()}
+        notes = {"format": FORMAT, **origin, "names": list(arrays), **notes}
+        self.folder.mkdir(parents=True, exist_ok=True)
+        (self.folder / MARKER).touch()
         with self._manager() as manager:
             parts = ocp.args.Composite(arrays=ocp.args.PyTreeSave(arrays), notes=ocp.args.JsonSave(notes))
             try:
@@ -70,8 +151,8 @@ class Checkpoints:
             except ValueError as error:  # how TensorStore reports a full disk
                 raise OSError(f"cannot write a checkpoint in '{self.folder}' ({one_line(error)})") from error
 
-    def restore(self, like: Any) -> tuple[Any, dict[str, Any]] | None:
-        """The latest tree, shaped as `like` but for the length of its arrays, or None if there is none yet."""
+    def load(self) -> Saved | None:
+        """The latest step, or None if there is none yet. One that is known to be of another run is refused."""
         import orbax.checkpoint as ocp
 
         with self._manager() as manager:
@@ -83,11 +164,20 @@ class Checkpoints:
                 )
             except Exception as error:  # Orbax and TensorStore raise plain Exception and ValueError
                 raise InputError(f"the checkpoint in '{self.folder}' is damaged ({one_line(error)})") from None
-        if parts["notes"]["format"] > FORMAT:
+        saved = Saved(self.folder, parts["arrays"], parts["notes"], False)
+        if saved.note("format") > FORMAT:
             raise InputError(f"the checkpoint in '{self.folder}' was written by a newer dpr")
-        for name, digest in self.identity.items():
-            if parts["notes"]["identity"][name] != digest:
-                raise InputError(f"cannot resume from '{self.folder}': it was made with another {name}")
-        leaves, structure = jax.tree.flatten(like)
-        arrays = [parts["arrays"].get(str(i), np.zeros(leaf.shape, leaf.dtype)) for i, leaf in enumerate(leaves)]
-        return jax.tree.unflatten(structure, arrays), parts["notes"]
+        # Digests of traced programs can be compared only if the same software made them. Format 1 names none.
+        is_comparable = saved.notes.get("versions") == identity.tracing_versions()
+        for name in self.identity if is_comparable else ["seed"]:
+            if saved.note("identity").get(name) != self.identity[name]:
+                changes = identity.differences(saved.note("problem"), self.problem) if name == "problem" else []
+                how = f" ({'; '.join(changes)})" if changes else ""
+                raise InputError(f"cannot resume from '{self.folder}': it was made with another {name}{how}")
+        return dataclasses.replace(saved, is_trusted=is_comparable and self.is_transparent)
+
+
+def _name(path: tuple[Any, ...]) -> str:
+    """Such as `state.params.dense%2Fbias`: the name of a weight may have any character in it."""
+    parts = (jax.tree_util.keystr((part,), simple=True) for part in path)
+    return ".".join(urllib.parse.quote(part, safe="").replace(".", "%2E") for part in parts)

@@ -1,81 +1,56 @@
 """Turning what a user passes into what the pure layer takes, or into a clear error."""
 
 import dataclasses
-import functools
+import math
 import numbers
-import os
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
-from dpr import loop
-from dpr.config import Config
+from dpr import batch, loop
+from dpr.config import MAX_BUDGET, Config
 from dpr.errors import InputError, one_line
+from dpr.evaluate.snapshot import first_outcome, freeze
 from dpr.falsification import as_method
-from dpr.policy.files import load_policy
 from dpr.policy.policy import Policy
-from dpr.problem import Box, Problem, System
+from dpr.problem import Problem
 from dpr.repair.demonstrations import Demonstrations
-from dpr.rollout import decide, judge, rollout
+from dpr.rollout import decide
+
+MAX_ROLLOUTS = 10**8  # of a search or a sample, each of which is kept in memory
+MAX_NUMBERS = 10**9  # in the conditions of those rollouts: 8 GB
+MAX_TRACE_BYTES = 2**37  # of the runs that a repair holds at once: more than the largest accelerator has
 
 
-def as_key(key: Any) -> jax.Array:
-    """A typed key from a typed key, a raw one or a seed."""
-    if isinstance(key, numbers.Integral):
-        return jax.random.key(int(key))
-    dtype, shape = getattr(key, "dtype", None), getattr(key, "shape", None)
-    if dtype == jnp.uint32 and shape == (2,):
-        return jax.random.wrap_key_data(key)
-    if dtype is None or not jnp.issubdtype(dtype, jax.dtypes.prng_key) or shape:
-        raise InputError(f"the first argument must be one JAX random key or a seed, not a {type(key).__name__}")
-    return key
-
-
-def positive(name: str, value: Any, kind: type = numbers.Integral) -> None:
+def positive(name: str, value: Any, kind: type = numbers.Integral, most: float = math.inf) -> None:
     if not isinstance(value, kind) or not value > 0:  # type: ignore[operator]
         raise InputError(f"{name} must be a positive {'integer' if kind is numbers.Integral else 'number'}: {value!r}")
+    if value > most:  # type: ignore[operator]
+        raise InputError(f"{name} is {value:,}, above the limit of {most:,}")
 
 
-def as_policy(problem: Problem, policy: Any) -> Policy | None:
-    """Check that the policy and the problem fit each other. Nothing is simulated."""
-    if not isinstance(problem, Problem):
-        raise InputError(f"expected a dpr.Problem, not a {type(problem).__name__}")
-    if isinstance(policy, str | os.PathLike):
-        policy = load_policy(policy)
-    elif any(base.__module__.startswith("flax.") for base in type(policy).__mro__):
-        policy = Policy.from_flax(policy)
-    elif callable(policy) and not isinstance(policy, Policy):
-        policy = Policy(_Fixed(policy), ())
-    elif not isinstance(policy, Policy | None):
-        raise InputError(f"expected a dpr.Policy, not a {type(policy).__name__}; wrap it as Policy(apply, params)")
-    doing = "the policy does not fit the observation"
-    try:
-        decision = _first_decision.eval_shape(problem, policy)
-        doing = "the system fails with no policy"
-        if policy is not None:
-            doing = f"the system fails on the policy's action of shape {decision.action.shape}"
-            _check_action(problem.system, jax.tree.structure(problem.box), decision.action.shape, decision.action.dtype)
-        _judged.eval_shape(problem, policy)
-    except InputError:
-        raise
-    except Exception as error:
-        raise InputError(f"{doing}: {one_line(error)}") from error
-    return policy and Policy(policy.apply, policy.params, policy.discrete, decision.obs)
+def num_rollouts(name: str, value: Any, problem: Problem) -> None:
+    """Check a number of rollouts whose results are all kept, or None for the default."""
+    if value is not None:
+        dim = problem.box.dim if isinstance(problem, Problem) else 1  # `freeze` says what else it is
+        positive(name, value, most=min(MAX_ROLLOUTS, MAX_NUMBERS // dim))
 
 
-def as_trainable(problem: Problem, policy: Any) -> Policy:
-    checked = as_policy(problem, policy)
-    if checked is None or not jax.tree.leaves(checked.params):
+def as_trainable(problem: Problem, policy: Any) -> tuple[Problem, Policy]:
+    """`freeze`, for a policy whose weights are to change."""
+    problem, policy = freeze(problem, policy)
+    if policy is None or not jax.tree.leaves(policy.params):
         raise InputError("there are no weights to change: pass a Policy(apply, params), a Flax module or a file")
-    if not jnp.issubdtype(_first_decision.eval_shape(problem, checked).raw.dtype, jnp.floating):
+    if not jnp.issubdtype(_first_decision.eval_shape(problem, policy).raw.dtype, jnp.floating):
         raise InputError("the policy has no real-valued output to explore around; return logits, with discrete=True")
-    return checked
+    return problem, policy
 
 
 def as_config(problem: Problem, policy: Policy, config: Config | None, settings: dict[str, Any]) -> Config:
     """With its sizes filled in, and its traced fields as checked floats, so that 0 and 0.0 compile alike."""
+    problem, policy = as_trainable(problem, policy)
     config = loop.sized(problem, policy, (config or Config()).replace(**settings))
     as_method(config.search)
     floats = {}
@@ -84,11 +59,20 @@ def as_config(problem: Problem, policy: Policy, config: Config | None, settings:
         if np.ndim(value) or isinstance(value, str) or not (value > 0 if is_scale else value >= 0):
             raise InputError(f"{name} must be a number {'above' if is_scale else 'of at least'} 0, not {value!r}")
         floats[name] = np.asarray(value, jnp.result_type(float))
+    if math.inf > config.budget > MAX_BUDGET:
+        raise InputError(f"budget is {config.budget:,}, above the limit of {MAX_BUDGET:,}")
+    sizes: Any = config
+    at_once = max(sizes.chunk, sizes.groups * sizes.group_size)
+    if (needed := at_once * batch.cost(problem, policy).size) > MAX_TRACE_BYTES:
+        raise InputError(
+            f"{at_once:,} runs at once would take {needed / 2**30:,.0f} GB, above the limit of "
+            f"{MAX_TRACE_BYTES // 2**30} GB: shorten the horizon, or lower chunk, groups and group_size"
+        )
     if config.gradient == "simulator":
         if not jnp.issubdtype(_first_decision.eval_shape(problem, policy).action.dtype, jnp.floating):
             raise InputError("gradient='simulator' needs a continuous action")
         try:
-            jax.eval_shape(jax.grad(lambda params: _judged(problem, policy.with_params(params)).score), policy.params)
+            jax.eval_shape(jax.grad(lambda w: first_outcome(problem, policy.with_params(w)).score), policy.params)
         except Exception as error:
             raise InputError(f"gradient='simulator' needs a reverse-mode gradient: {one_line(error)}") from error
     return config.replace(**floats)
@@ -113,49 +97,6 @@ def as_demonstrations(problem: Problem, policy: Policy, given: Demonstrations | 
     return Demonstrations(problem.box.unpack(values), *arrays)
 
 
-@dataclasses.dataclass(frozen=True)
-class _Fixed:
-    """A function of the observation alone, as a policy with no weights."""
-
-    function: Any
-
-    def __call__(self, params: Any, obs: Any) -> Any:
-        return self.function(obs)
-
-
 @jax.jit
 def _first_decision(problem: Problem, policy: Policy | None) -> Any:
     return decide(problem.system, policy, problem.system.init(problem.box.unpack(problem.box.low), jax.random.key(0)))
-
-
-@jax.jit
-def _judged(problem: Problem, policy: Policy | None) -> Any:
-    return judge(problem, rollout(problem.system, policy, problem.box.unpack(problem.box.low), jax.random.key(0)))
-
-
-@functools.lru_cache(64)
-def _check_action(system: System, box_structure: Any, shape: tuple[int, ...], dtype: Any) -> None:
-    """Refuse an action of another size than the plant reads.
-
-    JAX clamps an index that is out of range, so the plant would run on. Instead it is traced with spare
-    entries in the action, to see which of them it picks.
-    """
-    if len(shape) != 1:
-        return
-    size, box = shape[0], jax.tree.unflatten(box_structure, [None, None])
-    box.low = box.high = np.zeros(box.dim, jnp.result_type(float))
-
-    def step(box: Box, action: jax.Array) -> Any:
-        env = box.unpack(box.low)
-        return system.step(system.init(env, jax.random.key(0)), action, env)
-
-    try:
-        jaxpr = jax.make_jaxpr(step)(box, jax.ShapeDtypeStruct((size + 64,), dtype)).jaxpr
-    except Exception:  # the plant uses the action whole, so a wrong size fails by itself
-        return
-    uses = [eqn for eqn in jaxpr.eqns if any(var is jaxpr.invars[-1] for var in eqn.invars)]
-    stops = [eqn.params["limit_indices"][0] for eqn in uses if eqn.primitive.name == "slice"]
-    needed = max((stop for stop in stops if stop < size + 32), default=size)
-    if needed > size or (needed < size and len(stops) == len(uses) and max(stops) == needed):
-        hint = "; if the outputs are logits, pass discrete=True" if needed == 1 else ""
-        raise InputError(f"the policy has {size} output(s), but the system reads {needed}{hint}")

@@ -12,6 +12,8 @@ import jax
 import numpy as np
 
 from dpr import batch
+from dpr.evaluate.single import as_key, simulate
+from dpr.evaluate.snapshot import as_policy, freeze
 from dpr.falsification import Bayes, Corners, Halton, Method, Pulses, as_method, polish
 from dpr.policy.policy import Policy
 from dpr.problem import Problem
@@ -22,7 +24,6 @@ from dpr.workflows.runs import Counterexample, Runs
 
 _DEAR = 2048  # with a budget up to this, every rollout is chosen with care
 _SINGLY = 256  # and up to this, one at a time
-_MAX_EXAMPLES = 16
 
 
 @dataclasses.dataclass(frozen=True, repr=False)
@@ -35,22 +36,29 @@ class Falsification:
     key: jax.Array
     num_rollouts: int
     counterexamples: tuple[Counterexample, ...]  # distinct, worst first; each was replayed alone
+    unconfirmed: tuple[Counterexample, ...]  # runs that failed in a batch, but passed when replayed alone
     inert: tuple[str, ...]  # conditions whose value made no difference to the trajectory
     problem: Problem
     policy: Policy | None
     runs: Runs  # every rollout of the search
     trace: Trace | None  # of the worst counterexample
+    judged: "Falsification | None" = None  # the same with `problem` and `policy` frozen as they were in the search
 
     @functools.cached_property
     def explanation(self) -> list[str]:
         """Which clauses the worst counterexample breaks, when, and by how much."""
-        return [] if self.trace is None else runs.explain(self.problem, self.trace)
+        return [] if self.trace is None else runs.explain((self.judged or self).problem, self.trace)
+
+    @property
+    def notes(self) -> list[str]:
+        return self.explanation + ([runs.unconfirmed_note(self.unconfirmed)] if self.unconfirmed else [])
 
     def __repr__(self) -> str:
-        verdict = f"{len(self.counterexamples)} counterexample(s)" if self.found else "No counterexample"
+        verdict = "No counterexample that replays" if self.unconfirmed else "No counterexample"
+        verdict = f"{len(self.counterexamples)} counterexample(s)" if self.found else verdict
         place = Counterexample(self.env, self.key, self.robustness).place
         lines = [f"{verdict} in {self.num_rollouts:,} rollouts.", f"Lowest robustness {self.robustness:.4g} at {place}"]
-        return "\n".join(lines + self.explanation)
+        return "\n".join(lines + self.notes)
 
 
 def falsify(
@@ -69,19 +77,21 @@ def falsify(
     optimisation. `method` runs one method alone instead. The search ends with the first batch that
     holds a counterexample, unless `stop_early` is false. The default budget is a few seconds' worth.
     """
-    key, policy = checks.as_key(key), checks.as_policy(problem, policy)
-    cost = batch.cost(problem, policy)
+    checks.num_rollouts("budget", budget, problem)
+    key, policy = as_key(key), as_policy(policy)
+    frozen = freeze(problem, policy)
+    cost = batch.cost(*frozen)
     budget = cost.affordable(10, 256, 2**18) if budget is None else budget
-    checks.positive("budget", budget)
     with progress_bar(progress, "falsify", budget, "rollout") as bar:
         size = 1 if budget <= _SINGLY else 4 if budget <= _DEAR else min(cost.chunk, 2 ** int(np.log2(budget / 32)))
-        search = _Search(runs.generator(key, "falsify"), problem, policy, int(budget), size, stop_early, bar)
+        search = _Search(runs.generator(key, "falsify"), *frozen, int(budget), size, stop_early, bar)
         inert = search.probe()
         if method is None:
             search.by_default()
         else:
             search.follow(as_method(method), budget)
-        return search.result(inert)
+    found = search.result(inert)
+    return dataclasses.replace(found, problem=problem, policy=frozen.thawed(policy), judged=found)
 
 
 def inert_conditions(rng: np.random.Generator, problem: Problem, policy: Policy | None) -> tuple[str, ...]:
@@ -123,14 +133,14 @@ class _Search:
     spent: int = 0
     states: dict[Method, tuple[Any, int]] = dataclasses.field(default_factory=dict)  # with the batches told
     seen: list[Runs] = dataclasses.field(default_factory=list)
-    examples: list[tuple[Counterexample, Trace]] = dataclasses.field(default_factory=list)
+    replays: runs.Replays = runs.Replays()
 
     @property
     def left(self) -> int:
         """Rollouts to search with. Some are kept back to replay counterexamples."""
-        if self.stop_early and self.examples:
+        if self.stop_early and self.replays.confirmed:
             return 0
-        reserve = min(self.budget // 8 + 1, _MAX_EXAMPLES) if not self.stop_early else 1
+        reserve = min(self.budget // 8 + 1, runs.MAX_EXAMPLES) if not self.stop_early else 1
         return self.budget - self.spent - (reserve if self.budget > 1 else 0)
 
     def evaluate(self, points: Any, keys: np.ndarray | None = None) -> Runs:
@@ -147,13 +157,12 @@ class _Search:
         self.bar.update(count)
 
     def confirm(self, seen: Runs) -> None:
-        """Replay distinct violations alone, and keep those that fail again."""
+        """Replay distinct violations alone. The budget always has one rollout left for that."""
         is_alone = self.budget == 1  # the only rollout already ran alone
-        limit = min(_MAX_EXAMPLES, self.budget - self.spent + is_alone)
-        for example, trace in runs.confirmed(self.problem, self.policy, seen, limit):
-            self.spend(not is_alone)
-            if example is not None:
-                self.examples.append((example, trace))
+        limit = min(runs.MAX_EXAMPLES, self.budget - self.spent + is_alone)
+        latest = runs.replays(self.problem, self.policy, seen, limit)
+        self.spend(0 if is_alone else len(latest.confirmed + latest.unconfirmed))
+        self.replays = self.replays.merged(latest)
 
     def probe(self) -> tuple[str, ...]:
         """Look for inert conditions, if that takes little of the budget."""
@@ -213,11 +222,11 @@ class _Search:
         seen = concatenate(self.seen)
         if not self.stop_early:
             self.confirm(seen)
-        self.examples.sort(key=lambda pair: pair[0].robustness)
-        worst, trace = self.examples[0] if self.examples else (runs.case(self.problem, seen, seen.score.argmin()), None)
-        examples = tuple(example for example, _ in self.examples)
+        examples = self.replays.confirmed
+        worst = examples[0] if examples else runs.case(self.problem, seen, seen.score.argmin())
+        trace = simulate(self.problem, self.policy, worst.env, worst.key) if examples else None
         summary = (bool(examples), worst.robustness, worst.env, worst.key, self.spent)
-        return Falsification(*summary, examples, inert, self.problem, self.policy, seen, trace)
+        return Falsification(*summary, *self.replays, inert, self.problem, self.policy, seen, trace)
 
 
 @jax.jit

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 from scipy import special
 
-from dpr import batch
+from dpr import batch, ending
 from dpr.policy.policy import Policy
 from dpr.problem import Problem
 from dpr.rollout import rollout
@@ -63,6 +63,37 @@ class Estimate:
 
 
 @dataclasses.dataclass(frozen=True)
+class Episodes:
+    """How long the runs in the box last before `done`."""
+
+    length_before: Estimate  # in steps
+    length_after: Estimate
+    early_before: int  # runs that end before the horizon
+    early_after: int
+    cut_short: int  # fixed runs that end early, though the rule does not ask for that end
+    is_evasive: bool  # whether that is more than the original's own endings explain
+
+    @classmethod
+    def of(cls, problem: Problem, before: Runs, after: Runs) -> "Episodes | None":
+        if before.endings is None or after.endings is None:
+            return None
+        lengths = [np.asarray(seen.endings.length) for seen in (before, after) if seen.endings]
+        was, now = (int((length < problem.system.horizon).sum()) for length in lengths)
+        count, is_evasive = _cut_short(problem, before.scores, before.endings, after.scores, after.endings)
+        return cls(Estimate.of(lengths[0]), Estimate.of(lengths[1]), was, now, int(count), bool(is_evasive))
+
+
+@jax.jit
+def _cut_short(
+    problem: Problem, old_scores: jax.Array, old: ending.Ending, new_scores: jax.Array, new: ending.Ending
+) -> tuple[jax.Array, jax.Array]:
+    usual = ending.norm(problem, old)
+    original = ending.baseline(problem, usual, old_scores, old)
+    is_cut = ending.shortness(new_scores, new, original) > 0
+    return (is_cut & original.is_failing).sum(), ending.is_excessive(is_cut, original.is_failing, usual)
+
+
+@dataclasses.dataclass(frozen=True)
 class Harm:
     """None of these samples played a part in the repair, or in choosing its result."""
 
@@ -75,6 +106,7 @@ class Harm:
     return_after: Estimate | None
     return_change: Estimate | None
     drift: float  # RMS change of the action over its usual spread; for a discrete one, the share that changed
+    episodes: Episodes | None  # None if the system has no `done`
 
     def rows(self) -> list[tuple[str, str, str]]:
         """A label, the value before and the value after."""
@@ -87,6 +119,9 @@ class Harm:
         if self.return_change is not None:
             rows.append(("mean return (95% interval)", str(self.return_before), str(self.return_after)))
             rows.append(("  change, paired", "", str(self.return_change)))
+        if (episodes := self.episodes) is not None:
+            rows.append(("mean episode length (steps)", str(episodes.length_before), str(episodes.length_after)))
+            rows.append(("  episodes that end early", f"{episodes.early_before:,}", f"{episodes.early_after:,}"))
         return [*rows, ("action drift", "", f"{self.drift:.3f}")]
 
     def __str__(self) -> str:
@@ -101,8 +136,10 @@ def paired(rng: np.random.Generator, problem: Problem, old: Policy, new: Policy,
     return before, before if new is old else runs.run(problem, new, before.points, before.keys, chunk)
 
 
-def measure(rng: np.random.Generator, problem: Problem, old: Policy, new: Policy, count: int) -> tuple[Harm, Runs]:
-    """The comparison, and the new policy's runs in the box."""
+def measure(
+    rng: np.random.Generator, problem: Problem, old: Policy, new: Policy, count: int
+) -> tuple[Harm, Runs, Runs]:
+    """The comparison, and each policy's runs in the box."""
     before, after = paired(rng, problem, old, new, count)
     wide = Problem.tree_unflatten(problem.system, (jax.device_get(problem.box.widen(WIDENING)), problem.spec))
     counts = Counts.of(before, after)
@@ -121,8 +158,9 @@ def measure(rng: np.random.Generator, problem: Problem, old: Policy, new: Policy
         returns[1],
         returns[2],
         0.0 if new is old else float(drift(problem, old, new, some.points, some.keys)),
+        Episodes.of(problem, before, after),
     )
-    return harm, after
+    return harm, before, after
 
 
 @jax.jit

@@ -11,20 +11,6 @@ import numpy as np
 from tqdm import tqdm
 
 
-def compiler_options() -> dict[str, Any]:
-    """On a CPU: use its widest vectors, and JAX 0.10's older code generator, which compiles a third faster."""
-    if jax.default_backend() != "cpu":
-        return {}
-    older = {"xla_cpu_use_fusion_emitters": False} if jax.__version_info__ < (0, 11) else {}
-    return {"xla_cpu_prefer_vector_width": 512, **older}
-
-
-def verdict_options() -> dict[str, Any]:
-    """For proofs and reported samples: without YNNPACK's fusions, which in JAX 0.10 can misread a large constant."""
-    is_affected = jax.__version_info__ < (0, 11) and jax.default_backend() == "cpu"
-    return compiler_options() | ({"xla_cpu_experimental_ynn_fusion_type": ""} if is_affected else {})
-
-
 def progress_bar(shown: bool | None, label: str, total: float, unit: str) -> tqdm:
     """By default, a bar shows on a terminal or in a notebook, once a second has passed."""
     is_shown = sys.stderr.isatty() or "ipykernel" in sys.modules if shown is None else shown

@@ -9,6 +9,8 @@ from typing import Any
 import jax
 import numpy as np
 
+from dpr.evaluate import compiler
+from dpr.evaluate.snapshot import freeze
 from dpr.policy.policy import Policy
 from dpr.problem import Problem
 from dpr.verification.cells import Cells, partition
@@ -31,6 +33,12 @@ class Proof:
     compile_seconds: float = 0.0
     run_seconds: float = 0.0
 
+    @classmethod
+    def of_nothing(cls, dim: int, reason: str, counterexample: Counterexample | None = None) -> "Proof":
+        """The whole cube is undecided."""
+        whole = Cells.whole(dim)
+        return cls(whole.take(slice(0)), whole, np.inf, reason, counterexample)
+
 
 def _batch_size() -> int:
     return 4 if jax.default_backend() == "cpu" else 512
@@ -43,12 +51,12 @@ def _compiled(structure: Any, shapes: tuple[Any, ...], free: tuple[int, ...]) ->
     bound = jax.jit(jax.vmap(Reach(problem, policy, free), (None, None, 0, 0)))
     with jax.enable_x64(True):
         cells = jax.ShapeDtypeStruct((_batch_size(), problem.box.dim), np.float64)
-        return bound.lower(problem, policy, cells, cells).compile(host.verdict_options())
+        return bound.lower(problem, policy, cells, cells).compile(compiler.options())
 
 
 def bounder(problem: Problem, policy: Policy | None) -> Callable[[Cells], tuple[np.ndarray, np.ndarray]]:
     """A function from cells to their lower bounds and blame. Raises NotImplementedError if there is none."""
-    leaves, structure = jax.tree.flatten((problem, policy))
+    leaves, structure = jax.tree.flatten(tuple(freeze(problem, policy)))
     leaves = [jax.numpy.asarray(leaf, jax.numpy.result_type(leaf)) for leaf in leaves]
     shapes = tuple(jax.ShapeDtypeStruct(leaf.shape, leaf.dtype) for leaf in leaves)
     compiled = _compiled(structure, shapes, tuple(np.flatnonzero(problem.box.is_free).tolist()))
@@ -81,7 +89,7 @@ def prove(
     try:
         bound = bounder(problem, policy)
     except NotImplementedError as error:
-        return Proof(none, whole, np.inf, str(error))
+        return Proof.of_nothing(len(is_free), str(error))
     compiled = time.monotonic()
     frontier = whole if hints is None else partition(hints, is_free)
     proved, stuck, lowest, example = [none], [none], np.inf, None

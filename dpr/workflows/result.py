@@ -7,6 +7,7 @@ import jax
 import numpy as np
 
 from dpr.config import Config
+from dpr.errors import InputError
 from dpr.loop import Status
 from dpr.policy.policy import Policy
 from dpr.problem import Problem
@@ -47,16 +48,27 @@ class Refinement:
     harm: Harm
     counterexamples: tuple[Counterexample, ...]  # of the original policy, worst first
     remaining: tuple[Counterexample, ...]  # of `policy`
+    unconfirmed: tuple[Counterexample, ...]  # runs of `policy` that failed in a batch, but passed when replayed alone
     unresolved: tuple[Unresolved, ...]
     notes: tuple[str, ...]  # what stood in the way, and what to try
     verdict: Verdict | None  # with `prove=True`
-    reward: Reward  # the learned reward
+    learned: Reward | None  # the learned reward, if one was learned
     num_rollouts: int  # of the loop
     first_return: float  # the original's mean on the fixed sample, to compare with the history's
     original: Policy
     problem: Problem
     config: Config
     weights: Any  # [rounds, ...] of each round's policy
+    judged: "Refinement | None" = None  # the same with the problem and the policies frozen as they were judged
+
+    @property
+    def reward(self) -> Reward:
+        """The learned reward. Call it on one observation, one action and the share of the horizon gone by."""
+        if self.learned is not None:
+            return self.learned
+        if not self.config.learned_reward or self.config.gradient != "score":
+            raise InputError("no reward was learned: that needs learned_reward=True and gradient='score'")
+        raise InputError(f"no reward was learned: the run ended as '{self.status}' with nothing to learn from")
 
     @property
     def iterates(self) -> list[Policy]:

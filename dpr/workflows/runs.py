@@ -2,19 +2,24 @@
 
 import dataclasses
 import functools
-from collections.abc import Iterator
+from collections.abc import Iterable
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
-from dpr import stl
+from dpr import ending, stl
+from dpr.evaluate import compiler
+from dpr.evaluate.single import simulate
 from dpr.policy.policy import Policy
 from dpr.problem import Problem
-from dpr.rollout import Trace, judge, rollout, simulate
+from dpr.rollout import Trace, judge, rollout
 from dpr.verification.cells import Cells
-from dpr.workflows.host import concatenate, parallel, verdict_options
+from dpr.workflows.host import concatenate, parallel
+
+MAX_EXAMPLES = 16  # counterexamples that a result lists
+_DISTINCT = 1e-3  # of the box's width: closer failures count as one
 
 
 class Runs(NamedTuple):
@@ -26,13 +31,14 @@ class Runs(NamedTuple):
     scores: np.ndarray  # [B, C]
     total: np.ndarray  # [B] returns
     digest: np.ndarray  # [B] a checksum of the trajectory
+    endings: ending.Ending | None  # [B], if the system has a `done`
 
     @property
     def score(self) -> np.ndarray:
         return self.scores.min(1)
 
     def take(self, rows: Any) -> "Runs":
-        return Runs(*(column[rows] for column in self))
+        return jax.tree.map(lambda column: column[rows], self)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -52,14 +58,14 @@ def _run(problem: Problem, policy: Policy | None, points: jax.Array, keys: jax.A
     def one(point: jax.Array, key: jax.Array) -> Any:
         values = problem.box.values(point)
         trace = rollout(problem.system, policy, problem.box.unpack(values), jax.random.wrap_key_data(key))
-        return values, *judge(problem, trace), _digest(trace)
+        return values, *_summary(problem, trace)
 
     return jax.vmap(one)(points, keys)
 
 
-@functools.cache
-def _compiled_run() -> Any:
-    return jax.jit(_run, compiler_options=verdict_options())  # not on import, which must start no back end
+@jax.jit
+def _summary(problem: Problem, trace: Trace) -> tuple[Any, ...]:
+    return *judge(problem, trace), _digest(trace), ending.of(problem, trace)
 
 
 def _digest(trace: Trace) -> jax.Array:
@@ -76,12 +82,12 @@ def fresh_keys(rng: np.random.Generator, count: int) -> np.ndarray:
     return rng.integers(2**32, size=(count, 2), dtype=np.uint32)
 
 
-def run(problem: Problem, policy: Policy | None, points: Any, keys: np.ndarray, chunk: int) -> Runs:
+def run(problem: Problem, policy: Policy | None, points: Any, keys: Any, chunk: int) -> Runs:
     """Roll out every point, `chunk` at a time. The last chunk is padded with repeats."""
     points, count = np.asarray(points, problem.box.low.dtype), len(points)
     rows = (np.arange(count + -count % chunk) % count).reshape(-1, chunk)
-    results = concatenate(parallel(lambda row: _compiled_run()(problem, policy, points[row], keys[row]), rows))
-    values, *rest = (column[:count] for column in results)
+    results = concatenate(parallel(lambda row: compiler.jit(_run)(problem, policy, points[row], keys[row]), rows))
+    values, *rest = jax.tree.map(lambda column: column[:count], results)
     return Runs(points, values, keys, *rest)
 
 
@@ -110,39 +116,53 @@ def case(problem: Problem, runs: Runs, row: int) -> Counterexample:
     return Counterexample(problem.box.unpack(runs.values[row]), key, shown(runs.score[row]))
 
 
-def replay(problem: Problem, policy: Policy | None, example: Counterexample) -> tuple[Any, Trace]:
-    """The score and trace of one run on its own. In a batch, rounding can differ."""
+def replay(problem: Problem, policy: Policy | None, example: Counterexample) -> tuple[Runs, Trace]:
+    """One run on its own, as `dpr.robustness` makes it, and its trace. In a batch, rounding can differ."""
     trace = simulate(problem, policy, example.env, example.key)
-    return judged(problem, trace).min(), trace
+    values = np.asarray(problem.box.pack(example.env))
+    point = (values - problem.box.low) / np.where(problem.box.is_free, problem.box.high - problem.box.low, 1)
+    row = Runs(point, values, np.asarray(jax.random.key_data(example.key)), *_summary(problem, trace))
+    return jax.tree.map(lambda x: np.asarray(x)[None], row), trace
 
 
-_judge = jax.jit(judge)
+class Replays(NamedTuple):
+    """Failing runs of a batch, each run again on its own. Both groups have the worst first."""
+
+    confirmed: tuple[Counterexample, ...] = ()  # failed again
+    unconfirmed: tuple[Counterexample, ...] = ()  # passed; here with their robustness in the batch
+
+    def merged(self, other: "Replays") -> "Replays":
+        return Replays(*(_worst_first(a + b) for a, b in zip(self, other, strict=True)))
 
 
-def judged(problem: Problem, trace: Trace) -> np.ndarray:
-    return np.asarray(_judge(problem, trace).scores)
-
-
-def confirmed(
-    problem: Problem, policy: Policy | None, seen: Runs, limit: int
-) -> Iterator[tuple[Counterexample | None, Trace]]:
-    """Replay up to `limit` violations: the worst, then each time the most distant. One that now passes is None."""
-    failing = seen.take(seen.score < 0)
+def replays(problem: Problem, policy: Policy | None, seen: Runs, limit: int = MAX_EXAMPLES) -> Replays:
+    """Replay up to `limit` distinct violations: the worst, then each time the most distant."""
+    failing, confirmed, unconfirmed = seen.take(seen.score < 0), [], []
     points, distance = failing.points * np.asarray(problem.box.is_free), np.full(len(failing.points), np.inf)
     for turn in range(min(limit, len(points))):
         row = int(np.argmax(distance) if turn else np.argmin(failing.score))
-        if distance[row] < 1e-3:
-            return
+        if distance[row] < _DISTINCT:
+            break
         example = case(problem, failing, row)
-        score, trace = replay(problem, policy, example)
-        yield dataclasses.replace(example, robustness=shown(score)) if score < 0 else None, trace
+        if (score := replay(problem, policy, example)[0].score[0]) < 0:
+            confirmed.append(dataclasses.replace(example, robustness=shown(score)))
+        else:
+            unconfirmed.append(example)
         distance = np.minimum(distance, np.abs(points - points[row]).max(1))
+    return Replays(_worst_first(confirmed), _worst_first(unconfirmed))
 
 
-def counterexamples(problem: Problem, policy: Policy | None, seen: Runs, limit: int = 16) -> tuple[Counterexample, ...]:
-    """Distinct violations that replay, worst first."""
-    examples = [example for example, _ in confirmed(problem, policy, seen, limit) if example]
-    return tuple(sorted(examples, key=lambda example: example.robustness))
+def _worst_first(examples: Iterable[Counterexample]) -> tuple[Counterexample, ...]:
+    return tuple(sorted(examples, key=lambda example: example.robustness))[:MAX_EXAMPLES]
+
+
+def unconfirmed_note(examples: tuple[Counterexample, ...]) -> str:
+    """What to tell the user about runs that failed in a batch only."""
+    return (
+        f"{len(examples)} run(s) broke the rule in a batch but not when replayed alone, the worst with robustness "
+        f"{examples[0].robustness:.4g} at {examples[0].place}. Either rounding decides the outcome there, or the "
+        "simulator does not repeat itself"
+    )
 
 
 def explain(problem: Problem, trace: Trace) -> list[str]:

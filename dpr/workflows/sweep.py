@@ -1,24 +1,30 @@
-"""`sweep`: seeds crossed with settings, as one compiled program."""
+"""`sweep`: seeds crossed with settings, with the loop compiled once."""
 
 import dataclasses
 import functools
 import itertools
+import math
+import numbers
 from collections.abc import Iterable
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 from jax.sharding import NamedSharding, PartitionSpec
 
-from dpr import batch, loop
+from dpr import loop
 from dpr.config import Config
 from dpr.errors import InputError, unknown_name
-from dpr.loop import Status
+from dpr.evaluate import compiler
+from dpr.evaluate.single import as_key
+from dpr.evaluate.snapshot import Snapshot, as_policy
+from dpr.loop import LoopState
 from dpr.policy.policy import Policy
 from dpr.problem import Problem
-from dpr.stl.predicates import restore_ties
-from dpr.workflows import checks, harm, host
+from dpr.workflows import assess, checks, host
+from dpr.workflows.progress import Progress
+
+MAX_RUNS = 100_000  # in a sweep; each takes a second or so
 
 
 class Table(dict[str, np.ndarray]):
@@ -40,12 +46,18 @@ def sweep(
     """Run the refinement loop for each seed and each combination of the settings that are given as lists.
 
     A setting is a traced field of `Config` or a named constant of the specification. One that is not a list
-    applies to every run. The run for `seed` is the loop of `refine(seed, ...)`. Failures, return and drift are
+    applies to every run. A row is what `refine(seed, ...)` reports, with failures, return and drift
     measured on `samples` fresh runs. `devices` share the runs.
 
         sweep(problem, policy, seeds=8, entropy=[0.0, 0.1], anchor=[0.0, 0.02], rounds=16)
     """
-    policy = checks.as_trainable(problem, policy)
+    checks.num_rollouts("samples", samples, problem)
+    seeds = range(seeds) if isinstance(seeds, numbers.Integral) else seeds
+    seeds = list(itertools.islice(seeds, MAX_RUNS + 1))  # type: ignore[arg-type]
+    if len(seeds) * math.prod(len(values) for values in settings.values() if _is_axis(values)) > MAX_RUNS:
+        raise InputError(f"the sweep has more runs than the limit of {MAX_RUNS:,}")
+    given = as_policy(policy)
+    problem, policy = checks.as_trainable(problem, given)
     axes = {name: list(np.asarray(values).tolist()) for name, values in settings.items() if _is_axis(values)}
     constants = {part.detail for part in problem.spec.walk() if part.op == "constant" and part.detail}
     traced = {field.name for field in dataclasses.fields(Config) if not field.metadata.get("static")}
@@ -53,30 +65,25 @@ def sweep(
         if hasattr(Config, name):
             raise InputError(f"'{name}' changes the compiled program, so it takes one value in a sweep")
         raise unknown_name("setting", name, traced | constants)
-    axes = {"seed": list(range(seeds) if isinstance(seeds, int) else seeds), **axes}
+    axes = {"seed": seeds, **axes}
     rows = [dict(zip(axes, values, strict=True)) for values in itertools.product(*axes.values())]
     if not rows:
         raise InputError("a sweep needs at least one seed and one value of each setting")
 
-    def arguments(row: dict[str, Any]) -> tuple[Any, ...]:
+    def arguments(row: dict[str, Any]) -> tuple[jax.Array, Problem, Config]:
         chosen = {**settings, **row}
         spec = problem.spec.bind(**{name: float(chosen.pop(name)) for name in constants & chosen.keys()})
-        key = jax.random.key_data(checks.as_key(chosen.pop("seed")))
-        return key, spec, checks.as_config(problem, policy, config, chosen)
+        key, bound = as_key(chosen.pop("seed")), Problem.tree_unflatten(problem.system, (problem.box, spec))
+        return key, bound, checks.as_config(problem, policy, config, chosen)
 
-    mesh = host.mesh(devices)
-    cost = batch.cost(problem, policy)
-    samples = cost.affordable(0.5, 256, 2**14) if samples is None else samples
-    checks.positive("samples", samples)
-    padded = [arguments(row) for row in rows]
-    padded += padded[:1] * (-len(rows) % (mesh.size if mesh else 1))
-    stacked = jax.tree.map(lambda *xs: np.stack(xs), *padded)
-    columns, weights = jax.device_get(_compiled(mesh, samples)(problem, policy, stacked))
-
+    runs, samples = [arguments(row) for row in rows], samples or assess.default_samples(problem, policy)
     table = Table({name: np.array([row[name] for row in rows]) for name in axes})
-    table.update({name: column[: len(rows)] for name, column in columns.items()})
-    table["status"] = np.array([str(Status.of(code)) for code in table["status"]])
-    table.policies = [policy.with_params(jax.tree.map(lambda x, i=i: x[i], weights)) for i in range(len(rows))]
+    template, table.policies, results = Snapshot(problem, policy).thawed(given), [], []
+    for (key, bound, _), state in zip(runs, _final_states(runs, policy, host.mesh(devices)), strict=True):
+        choice = assess.choose(assess.generator(key), bound, policy, state, samples)
+        results.append(_columns(state, assess.assess(key, bound, policy, state, choice, samples)))
+        table.policies.append(template.with_params(choice.policy.params))
+    table.update({name: np.array([result[name] for result in results]) for name in results[0]})
     return table
 
 
@@ -84,35 +91,36 @@ def _is_axis(values: Any) -> bool:
     return isinstance(values, list | tuple | range) or getattr(values, "ndim", 0) > 0
 
 
-def _one(samples: int, problem: Problem, policy: Policy, row: Any) -> Any:
-    key, spec, config = row
-    key, problem = jax.random.wrap_key_data(key), Problem.tree_unflatten(problem.system, (problem.box, spec))
-    state = loop.run(key, problem, policy, config)[0]
-    result = policy.with_params(state.best.params)
-    point_key, run_key = jax.random.split(jax.random.fold_in(key, config.rounds + 2))
-    points, keys = jax.random.uniform(point_key, (samples, problem.box.dim)), jax.random.split(run_key, samples)
-    both = jax.tree.map(lambda *xs: jnp.stack(xs), policy.params, result.params)
-    seen = jax.lax.map(
-        lambda params: batch.outcomes(problem, policy.with_params(params), points, keys, config.chunk), both
-    )
-    columns = {"status": state.status, "rounds": state.round, "num_rollouts": state.num_rollouts}
-    for i, when in enumerate(("before", "after")):
-        columns[f"failure_rate_{when}"] = (seen.score[i] < 0).mean()
-        columns[f"robustness_{when}"] = restore_ties(seen.score[i].min())
-        columns[f"return_{when}"] = seen.total[i].mean()
-    columns["drift"] = harm.drift(problem, policy, result, points[:64], jax.random.key_data(keys[:64]))
-    return columns, result.params
+def _columns(state: LoopState, assessment: assess.Assessment) -> dict[str, Any]:
+    columns = {"status": str(assessment.status), "rounds": state.round, "num_rollouts": state.num_rollouts}
+    for when, seen in (("before", assessment.before), ("after", assessment.after)):
+        columns[f"failure_rate_{when}"] = (seen.score < 0).mean()
+        columns[f"robustness_{when}"] = getattr(assessment.harm, f"robustness_{when}")
+        columns[f"return_{when}"] = seen.total.mean()
+    return columns | {"drift": assessment.harm.drift}
+
+
+def _final_states(runs: list[tuple[jax.Array, Problem, Config]], policy: Policy, mesh: Any) -> list[LoopState]:
+    """A CPU gains nothing from lockstep, so its cores each take a run at a time, through the code of `refine`."""
+    if mesh is None and jax.default_backend() == "cpu":
+        return host.parallel(lambda run: Progress(run[0], run[1], policy, run[2]).finish(False), runs)
+    padded = runs + runs[:1] * (-len(runs) % (mesh.size if mesh else 1))
+    stacked = jax.tree.map(lambda *xs: np.stack(xs), *[(jax.random.key_data(key), *rest) for key, *rest in padded])
+    states = jax.device_get(_compiled(mesh)(policy, stacked))
+    return [jax.tree.map(lambda x, row=row: x[row], states) for row in range(len(runs))]
 
 
 @functools.cache
-def _compiled(mesh: Any, samples: int) -> Any:
-    def share(problem: Problem, policy: Policy, rows: Any) -> Any:
-        """A CPU gains nothing from lockstep, and in turn each run can stop as soon as it is done."""
-        one = functools.partial(_one, samples, problem, policy)
+def _compiled(mesh: Any) -> Any:
+    def share(policy: Policy, rows: Any) -> LoopState:
+        def one(row: Any) -> LoopState:
+            key, problem, config = row
+            return loop.run(jax.random.wrap_key_data(key), problem, policy, config)[0]
+
         return jax.lax.map(one, rows) if jax.default_backend() == "cpu" else jax.vmap(one)(rows)
 
     if mesh is None:
-        return jax.jit(share, compiler_options=host.compiler_options())
+        return compiler.jit(share)
     whole, split = PartitionSpec(), PartitionSpec(mesh.axis_names)
-    sharded = jax.shard_map(share, mesh=mesh, in_specs=(whole, whole, split), out_specs=split, check_vma=False)
-    return jax.jit(sharded, out_shardings=NamedSharding(mesh, whole), compiler_options=host.compiler_options())
+    sharded = jax.shard_map(share, mesh=mesh, in_specs=(whole, split), out_specs=split, check_vma=False)
+    return jax.jit(sharded, out_shardings=NamedSharding(mesh, whole), compiler_options=compiler.options())

@@ -7,12 +7,16 @@ import jax
 import numpy as np
 
 from dpr.errors import InputError
+from dpr.evaluate.single import as_key
+from dpr.evaluate.snapshot import Snapshot, as_policy
 from dpr.policy.policy import Policy
 from dpr.problem import Box, Problem, System
 from dpr.repair import learning
 from dpr.repair.exploration import Explored
 from dpr.repair.policy_step import centred, to_go
 from dpr.workflows import checks, host
+
+_MAX_UPDATES = 10**7  # days of work for the smallest problem
 
 
 class Training(NamedTuple):
@@ -38,8 +42,10 @@ def train(
     twentieth over the run, and the noise to a fifth. `discount` is for each decision. An update takes 256 rollouts.
     """
     problem = Problem(system, box, "always true")
-    key, policy = checks.as_key(key), checks.as_trainable(problem, policy)
-    checks.positive("updates", updates)
+    checks.positive("updates", updates, most=_MAX_UPDATES)
+    key, given = as_key(key), as_policy(policy)
+    problem, policy = checks.as_trainable(problem, given)
+    system, box = problem.system, problem.box
     if system.reward is None:
         raise InputError("train needs a system with a reward")
     state, returns = learning.init(policy), []
@@ -51,7 +57,7 @@ def train(
             )
             returns.append(float(mean))
             bar.update()
-    return Training(policy.with_params(state.params), np.array(returns))
+    return Training(Snapshot(problem, policy).thawed(given).with_params(state.params), np.array(returns))
 
 
 @functools.partial(jax.jit, static_argnums=2)

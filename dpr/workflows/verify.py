@@ -10,6 +10,8 @@ import numpy as np
 
 from dpr import batch
 from dpr.errors import InputError
+from dpr.evaluate.single import as_key
+from dpr.evaluate.snapshot import as_policy, freeze
 from dpr.policy.policy import Policy
 from dpr.problem import Problem
 from dpr.verification.cells import Cells
@@ -19,7 +21,7 @@ from dpr.workflows.falsify import falsify
 from dpr.workflows.prove import Proof, prove
 from dpr.workflows.runs import Counterexample
 
-_ROUNDING = "the rule holds in real arithmetic, but some floating-point runs break it"
+_MAX_REPLAYS = 4  # of the failing runs in one batch: a verdict needs only one to fail again
 
 
 class VerdictStatus(enum.StrEnum):
@@ -41,11 +43,13 @@ class Verdict:
     num_failures: int
     num_samples: int
     counterexample: Counterexample | None
+    unconfirmed: tuple[Counterexample, ...]  # runs that failed in a batch, but passed when replayed alone
     reason: str  # why the status is not `proved`
     inert: tuple[str, ...]  # conditions whose value made no difference to the trajectory
     proof: Proof  # the proved and the undecided cells
     problem: Problem
     policy: Policy | None
+    judged: "Verdict | None" = None  # the same with `problem` and `policy` frozen as they were judged
 
     def __repr__(self) -> str:
         percent = np.floor(1e4 * self.proved_volume) / 100
@@ -78,37 +82,39 @@ def verify(
     trusted. `search=False` leaves the status to the prover alone, which then never looks for a counterexample.
     """
     started = time.monotonic()
-    key, policy = checks.as_key(key), checks.as_policy(problem, policy)
     checks.positive("timeout", timeout, numbers.Real)
+    checks.num_rollouts("samples", samples, problem)
+    key, given = as_key(key), (problem, as_policy(policy))
+    problem, policy = frozen = freeze(*given)
     if not 0 < confidence < 1:
         raise InputError(f"confidence must be between 0 and 1, not {confidence!r}")
     if cells is not None and np.shape(cells.low)[1:] != (problem.box.dim,):
         raise InputError(f"the cells do not have the box's {problem.box.dim} coordinate(s)")
     rng, cost = runs.generator(key, "verify"), batch.cost(problem, policy)
     samples = cost.affordable(min(1, timeout / 8), 256, 2**17) if samples is None else samples
-    checks.positive("samples", samples)
     fresh = runs.sample(rng, problem, policy, samples, cost.chunk)
-    example, has_failed = None, False
+    replays = runs.Replays()
     inert: tuple[str, ...] = ()
 
+    def confirm(seen: runs.Runs) -> Counterexample | None:
+        nonlocal replays
+        if search and not replays.confirmed:
+            replays = replays.merged(runs.replays(problem, policy, seen, _MAX_REPLAYS))
+        return replays.confirmed[0] if replays.confirmed else None
+
     def refute(cells: Cells) -> Counterexample | None:
-        return _confirm(problem, policy, runs.within(rng, problem, policy, cells, cost.chunk))
+        return confirm(runs.within(rng, problem, policy, cells, cost.chunk)) if search else None
 
     if search:
         budget = cost.affordable(min(1, timeout / 8), 256, 2**16)
         found = falsify(int(rng.integers(2**31)), problem, policy, budget, progress=progress)
-        example = found.counterexamples[0] if found.found else _confirm(problem, policy, fresh)
-        inert, has_failed = found.inert, bool((found.runs.score < 0).any())
-    if example is None:
-        left = timeout - (time.monotonic() - started)
-        proof = prove(problem, policy, left, refute if search else lambda cells: None, cells, progress)
-        example = proof.counterexample
+        inert, replays = found.inert, runs.Replays(found.counterexamples, found.unconfirmed)
+    if (example := confirm(fresh)) is None:
+        proof = prove(problem, policy, timeout - (time.monotonic() - started), refute, cells, progress)
     else:
-        whole = Cells.whole(problem.box.dim)
-        proof = Proof(whole.take(slice(0)), whole, np.inf, "")
-
-    proof = dataclasses.replace(proof, counterexample=example, reason=proof.reason or _ROUNDING * has_failed)
-    return conclude(problem, policy, proof, fresh, confidence, inert, search)
+        proof = Proof.of_nothing(problem.box.dim, "", example)
+    verdict = conclude(problem, policy, proof, fresh, confidence, inert, replays)
+    return dataclasses.replace(verdict, problem=given[0], policy=frozen.thawed(given[1]), judged=verdict)
 
 
 def conclude(
@@ -118,16 +124,20 @@ def conclude(
     fresh: runs.Runs,
     confidence: float,
     inert: tuple[str, ...],
-    search: bool = True,
+    replays: runs.Replays,
 ) -> Verdict:
-    """The verdict from an attempt at a proof and independent uniform runs."""
+    """The verdict from an attempt at a proof, independent uniform runs, and the failing runs that were replayed."""
     failures, samples = int((fresh.score < 0).sum()), len(fresh.score)
-    example = proof.counterexample or (_confirm(problem, policy, fresh) if search else None)
+    example = proof.counterexample or next(iter(replays.confirmed), None)
+    if problem.is_for_all_time and proof.proved.volume:  # a cell that is safe up to the horizon is not proved
+        proof = Proof.of_nothing(problem.box.dim, _beyond_horizon(problem, proof), example)
     if example is not None:
         status, trace = VerdictStatus.FALSIFIED, runs.replay(problem, policy, example)[1]
         reason = "; ".join(runs.explain(problem, trace))
-    elif len(proof.undecided.low) or proof.reason or failures:
-        status, reason = VerdictStatus.UNKNOWN, proof.reason or _ROUNDING
+    elif replays.unconfirmed:
+        status, reason = VerdictStatus.UNKNOWN, runs.unconfirmed_note(replays.unconfirmed)
+    elif len(proof.undecided.low) or failures:
+        status, reason = VerdictStatus.UNKNOWN, proof.reason or "some of the fresh samples break the rule"
     else:
         status, reason = VerdictStatus.PROVED, ""
     return Verdict(
@@ -140,6 +150,7 @@ def conclude(
         num_failures=failures,
         num_samples=samples,
         counterexample=example,
+        unconfirmed=replays.unconfirmed,
         reason=reason,
         inert=inert,
         proof=proof,
@@ -148,13 +159,17 @@ def conclude(
     )
 
 
-def _confirm(problem: Problem, policy: Policy | None, seen: runs.Runs) -> Counterexample | None:
-    return next((example for example, _ in runs.confirmed(problem, policy, seen, 4) if example), None)
+def _beyond_horizon(problem: Problem, proof: Proof) -> str:
+    share = np.floor(1e4 * proof.proved.volume) / 100 if len(proof.undecided.low) else 100
+    return (
+        f"a window to inf asks for all time, which a finite horizon cannot show. {share:g}% of the box is safe for "
+        f"the first {problem.system.horizon * problem.system.dt:g} s; to ask only that, write end in place of inf"
+    )
 
 
 def _claim(problem: Problem) -> str:
     system = problem.system
     return (
-        f"'{problem.spec}' holds from every point of {problem.box}, for the simulator as written: "
-        f"{system.horizon} steps of {system.dt:g} s, in discrete time and real arithmetic."
+        f"'{problem.spec}' holds from every point of {problem.box}, for the simulator as it executes, "
+        f"floating-point rounding included: {system.horizon} steps of {system.dt:g} s, in discrete time."
     )
