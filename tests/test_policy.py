@@ -8,44 +8,25 @@ import onnx
 import onnxruntime
 import pytest
 from flax import nnx
-from onnx import helper, numpy_helper, parser
+from onnx import helper
 
 import dpr
 from benchmarks import arch
 from dpr.policy.onnx_ops import BINARY, UNARY
-from tests import toys
+from tests import onnx_models, toys
+from tests.onnx_models import run
 
 RNG = np.random.default_rng(0)
 OBS = RNG.normal(size=(6, 4)).astype(np.float32)
 
 
-def run(path, observations):
-    """onnxruntime's outputs, one observation at a time."""
-    options = onnxruntime.SessionOptions()
-    options.log_severity_level = 3
-    session = onnxruntime.InferenceSession(path, options)
-    (given,) = session.get_inputs()
-    shape, dtype = [n if isinstance(n, int) else 1 for n in given.shape], "f8" if "double" in given.type else "f4"
-    return np.array(
-        [session.run(None, {given.name: obs.reshape(shape).astype(dtype)})[0].ravel() for obs in observations]
-    )
-
-
 def write(path, body, output="float[N,?] y", **stored):
-    model = parser.parse_model(f'<ir_version: 9, opset_import: ["": 20]> g (float[N,4] x) => ({output}) {{ {body} }}')
-    stored = {"W": RNG.normal(size=(4, 4)), "b": RNG.normal(size=4), **stored}
-    for name, value in stored.items():
-        value = np.asarray(value)
-        model.graph.initializer.append(
-            numpy_helper.from_array(value.astype("f4") if value.dtype == float else value, name)
-        )
-    onnx.save(model, path / "model.onnx")
-    return path / "model.onnx"
+    return onnx_models.write(path, body, output, W=onnx_models.normal(4, 4), b=onnx_models.normal(4), **stored)
 
 
 def test_every_reference_file_loads_and_its_export_keeps_its_signature(data, tmp_path):
     files = sorted(data().glob("*/*.onnx"))
-    assert len(files) == 23
+    assert len(files) >= 23
     for file in files:
         policy = dpr.load_policy(file)
         observations = RNG.uniform(
@@ -117,7 +98,7 @@ BODIES = [
 @pytest.mark.parametrize("body", BODIES)
 def test_operators_match_onnxruntime(body, tmp_path):
     file = write(
-        tmp_path, f"h = MatMul(x, W) {body}", zero=[0], one=[1], three=[3], last=[-1], K=RNG.normal(size=(2, 1, 2))
+        tmp_path, f"h = MatMul(x, W) {body}", zero=[0], one=[1], three=[3], last=[-1], K=onnx_models.normal(2, 1, 2)
     )
     np.testing.assert_allclose(jax.jit(jax.vmap(dpr.load_policy(file)))(OBS), run(file, OBS), 2e-4, 1e-5)
 

@@ -1,29 +1,32 @@
 """Policies on disk."""
 
-import math
 import os
 import tempfile
 from pathlib import Path
 from typing import Any
 
-import numpy as np
+import jax
 import onnx
 from google.protobuf.message import DecodeError
 
 from dpr.errors import InputError, one_line
 from dpr.policy import brax_checkpoint
+from dpr.policy.onnx_check import check
 from dpr.policy.onnx_export import to_onnx
-from dpr.policy.onnx_graph import Graph, dims, from_onnx
+from dpr.policy.onnx_graph import Graph, from_onnx
+from dpr.policy.onnx_ops import dtype_of
+from dpr.policy.onnx_opsets import opset_of
 from dpr.policy.policy import Policy
 
 _OLDEST_RUNNABLE_OPSET = 7  # for onnxruntime
 
 
-def load_policy(path: str | os.PathLike[str], discrete: bool = False, *, output: str | None = None) -> Policy:
+def load_policy(path: str | os.PathLike[str], discrete: bool = False, *, output: str | int | None = None) -> Policy:
     """Read an ONNX file, or the folder of a Brax PPO checkpoint.
 
     With `discrete=True` the outputs are logits and the action is their argmax; a graph that ends in ArgMax
-    needs no telling. `output` names the action in a graph with several outputs, by default the first.
+    needs no telling. Of several outputs, the deterministic action is found by itself; if that is in doubt,
+    `output` gives its name or its position. A file that dpr saved remembers both.
     """
     path = Path(path).expanduser()
     if not path.exists():
@@ -43,7 +46,8 @@ def save_policy(policy: Policy, path: str | os.PathLike[str], obs: Any = None) -
     """Write a policy as ONNX, or as a Brax checkpoint if it came from one and `path` does not end in .onnx.
 
     A policy that came from ONNX keeps its graph, names and shapes. Any other function is traced, on the
-    example observation `obs`; policies returned by `refine` and `train` need none.
+    example observation `obs`; policies returned by `refine` and `train` need none. The model is compared
+    with the policy first, and nothing is written if they differ.
     """
     path = Path(path).expanduser()
     if isinstance(policy.apply.func, brax_checkpoint.Network) and path.suffix != ".onnx":
@@ -57,17 +61,25 @@ def save_policy(policy: Policy, path: str | os.PathLike[str], obs: Any = None) -
 
 
 def as_onnx(policy: Policy, obs: Any = None) -> onnx.ModelProto:
-    """The ONNX model that `save_policy` writes."""
+    """The ONNX model that `save_policy` writes, checked against the policy."""
+    if not isinstance(policy, Policy):
+        raise InputError(f"expected a dpr.Policy, not a {type(policy).__name__}; wrap it as Policy(apply, params)")
     graph = policy.apply.func
     if isinstance(graph, Graph):
-        opset = max(entry.version for entry in graph.model.opset_import if entry.domain in ("", "ai.onnx"))
-        if opset >= _OLDEST_RUNNABLE_OPSET:
-            return graph.filled(policy.params)
-        sizes = {value.name: math.prod(n for n in dims(value) if isinstance(n, int)) for value in graph.inputs}
-        output = next(value for value in graph.model.graph.output if value.name == graph.output)
-        example = {name: np.zeros(size, np.float32) for name, size in sizes.items()}
-        return to_onnx(policy, example, (sorted(graph.inputs, key=lambda value: value.name), output))
-    obs = policy.example if obs is None else obs
-    if obs is None:
-        raise InputError("save_policy needs an example observation to trace this policy: pass obs=")
-    return to_onnx(policy, obs)
+        model = graph.filled(policy.params, policy.discrete)
+        if opset_of(model) < _OLDEST_RUNNABLE_OPSET:
+            with jax.enable_x64(True):  # so that float64 weights stay whole
+                model = to_onnx(from_onnx(model), _declared_example(graph), like=graph)
+        obs = _declared_example(graph)
+    else:
+        obs = policy.example if obs is None else Policy(policy.apply, (), example=obs).example
+        if obs is None:
+            raise InputError("save_policy needs an example observation to trace this policy: pass obs=")
+        model = to_onnx(policy, obs)
+    check(model, policy, obs)
+    return model
+
+
+def _declared_example(graph: Graph) -> dict[str, jax.ShapeDtypeStruct]:
+    inputs = graph.program.inputs
+    return {name: jax.ShapeDtypeStruct(each.shape, dtype_of(each.element_type)) for name, each in inputs.items()}

@@ -2,7 +2,9 @@
 
 import dataclasses
 import functools
+import itertools
 import math
+import operator
 from collections.abc import Mapping
 from typing import Any
 
@@ -10,22 +12,32 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import onnx
-from onnx import numpy_helper
+from onnx import TensorProto, numpy_helper
 
-from dpr.errors import InputError, unknown_name
-from dpr.policy.onnx_ops import OPERATORS
+from dpr.errors import InputError
+from dpr.policy.onnx_action import find_action, is_index
+from dpr.policy.onnx_notes import Notes, take_notes, write_notes
+from dpr.policy.onnx_ops import dtype_of
+from dpr.policy.onnx_opsets import check_type
+from dpr.policy.onnx_program import Program, array_of
+from dpr.policy.onnx_weights import hoist_constants, separate_weights
+from dpr.policy.onnx_wiring import inputs_of
 from dpr.policy.policy import Policy
-
-_LAYERS = ("Gemm", "MatMul", "Conv", "Einsum", "LayerNormalization")
-_VIEWS = ("Identity", "Transpose", "Cast", "Reshape", "Squeeze", "Unsqueeze")
 
 
 @dataclasses.dataclass(frozen=True)
 class Graph:
-    """A model without the values of its trainable weights, so that equal architectures share compiled code."""
+    """A model without the values of its trainable weights, so that equal architectures share compiled code.
+
+    Only float64 weights that were rounded on loading, because `jax_enable_x64` was off, keep their values here.
+    An entry that no repair has changed gets its full precision back from them.
+    """
 
     template: bytes = dataclasses.field(repr=False)
     output: str
+    weights: tuple[str, ...] = dataclasses.field(repr=False)
+    shape: tuple[int, ...] | None = None  # of the result; None drops the axes of length 1
+    is_cast_back: bool = False  # whether the output is an index in floats, which is returned as an integer
 
     @functools.cached_property
     def model(self) -> onnx.ModelProto:
@@ -33,129 +45,113 @@ class Graph:
 
     @functools.cached_property
     def inputs(self) -> list[onnx.ValueInfoProto]:
-        stored = {tensor.name for tensor in self.model.graph.initializer}
-        return [value for value in self.model.graph.input if value.name not in stored]
+        return inputs_of(self.model.graph)
+
+    @functools.cached_property
+    def _unrounded(self) -> dict[str, np.ndarray]:
+        tensors = [tensor for tensor in self.model.graph.initializer if tensor.name in self.weights]
+        return {tensor.name: array_of(tensor) for tensor in tensors if tensor.raw_data or tensor.double_data}
+
+    @property
+    def program(self) -> Program:
+        return _program(self, dtype_of(TensorProto.DOUBLE))
 
     def __call__(self, params: Mapping[str, jax.Array], obs: Any) -> jax.Array:
-        graph = self.model.graph
-        constants = {t.name: numpy_helper.to_array(t) for t in graph.initializer if t.name not in params}
-        values = {**constants, **params, **self._feed(obs)}
-        with jax.numpy_rank_promotion("allow"):
-            for node in _needed(graph, self.output):
-                args = [values[name] if name else None for name in node.input]
-                attributes = {a.name: onnx.helper.get_attribute_value(a) for a in node.attribute}
-                if node.op_type == "Split":
-                    attributes["num_outputs"] = len(node.output)
-                if any(isinstance(arg, jax.Array) for arg in args):
-                    result = OPERATORS[node.op_type](*args, **attributes)
-                else:  # shapes and indices have to stay concrete under jit
-                    with jax.ensure_compile_time_eval():
-                        result = jax.tree.map(np.asarray, OPERATORS[node.op_type](*args, **attributes))
-                values.update(zip(node.output, result if isinstance(result, tuple) else [result], strict=False))
-        output = jnp.asarray(values[self.output])
+        weights = {name: jnp.asarray(value) for name, value in params.items()}
+        if self._unrounded and dtype_of(TensorProto.DOUBLE) == np.float64:  # x64 was turned on after loading
+            for name, exact in self._unrounded.items():
+                rounded = exact.astype(weights[name].dtype)
+                weights[name] = weights[name] + jnp.where(weights[name] == rounded, exact - rounded, np.float64(0))
+        output = jnp.asarray(self.program(weights | self.feed(obs)))
+        output = output.astype(int) if self.is_cast_back else output
+        if self.shape is not None:
+            return output.reshape(self.shape)
         if output.size == 1 and jnp.issubdtype(output.dtype, jnp.integer):
             return output.reshape(())
         return output if output.ndim == 0 else output.reshape([n for n in output.shape if n != 1] or [1])
 
-    def _feed(self, obs: Any) -> dict[str, jax.Array]:
-        names = [value.name for value in self.inputs]
-        if not isinstance(obs, Mapping) and len(names) == 1:
-            obs = {names[0]: jnp.concatenate([jnp.ravel(leaf) for leaf in jax.tree.leaves(obs)])}
-        if not isinstance(obs, Mapping) or not obs.keys() >= set(names):
-            raise InputError(f"the policy reads the inputs {names}: observe must return a dict with these keys, "
-                             "or one array for a single input")  # fmt: skip
+    def feed(self, obs: Any) -> dict[str, jax.Array]:
+        """The inputs that the output needs, in their declared shapes and types."""
+        inputs = self.program.inputs
+        given = _by_name(obs, [name for name, declared in inputs.items() if declared.is_read])
         feed = {}
-        for value in self.inputs:
-            shape, given = [n if isinstance(n, int) else 1 for n in dims(value)], jnp.asarray(obs[value.name])
-            if given.size != math.prod(shape):
-                raise InputError(f"the policy takes {math.prod(shape)} numbers in its input '{value.name}', "
-                                 f"but the observation has {given.size}")  # fmt: skip
-            dtype = onnx.helper.tensor_dtype_to_np_dtype(value.type.tensor_type.elem_type)
-            feed[value.name] = given.reshape(shape).astype(jax.dtypes.canonicalize_dtype(dtype))
+        for name, (shape, element_type, is_read) in inputs.items():
+            value = jnp.asarray(given[name]) if is_read else jnp.zeros(shape)
+            if value.size != math.prod(shape):
+                raise InputError(f"the policy takes {math.prod(shape)} numbers in its input '{name}', "
+                                 f"but the observation has {value.size}")  # fmt: skip
+            if not _is_same_layout(value.shape, shape):
+                raise InputError(f"the policy's input '{name}' has the shape {shape}, but the observation has "
+                                 f"{value.shape}: transpose it in observe")  # fmt: skip
+            feed[name] = value.reshape(shape).astype(dtype_of(element_type))
         return feed
 
-    def filled(self, params: Mapping[str, Any]) -> onnx.ModelProto:
-        """The original model with these weights."""
+    def filled(self, params: Mapping[str, Any], discrete: bool = False) -> onnx.ModelProto:
+        """The original model with these weights, and with notes on how to read it."""
         model = onnx.load_from_string(self.template)
         for tensor in model.graph.initializer:
-            if tensor.name in params:
+            if tensor.name in self.weights:
+                value = np.asarray(params[tensor.name])
+                if (exact := self._unrounded.get(tensor.name)) is not None:
+                    value = np.where(value == exact.astype(value.dtype), exact, value)
                 dtype = onnx.helper.tensor_dtype_to_np_dtype(tensor.data_type)
-                tensor.CopyFrom(numpy_helper.from_array(np.asarray(params[tensor.name], dtype), tensor.name))
+                tensor.CopyFrom(numpy_helper.from_array(value.astype(dtype), tensor.name))
+        write_notes(model, Notes(self.output, discrete or self.is_cast_back, self.shape, self.weights))
         return model
 
 
-def dims(value: onnx.ValueInfoProto) -> list[int | str]:
-    """The declared shape, with a name for each free axis."""
-    return [d.dim_value if d.dim_value > 0 else d.dim_param or "batch" for d in value.type.tensor_type.shape.dim]
-
-
-def from_onnx(model: onnx.ModelProto, discrete: bool = False, output: str | None = None) -> Policy:
-    """The policy that computes one output of the model, by default the first."""
-    graph = model.graph
-    outputs = [value.name for value in graph.output]
-    if output not in (None, *outputs):
-        raise unknown_name("ONNX output", str(output), outputs)
-    output = output or outputs[0]
-    _hoist_constants(model)
-    nodes = _needed(graph, output)
-    unsupported = {n.op_type for n in nodes if n.op_type not in OPERATORS or n.domain not in ("", "ai.onnx")}
-    if unsupported:
-        raise InputError(f"unsupported ONNX operator: {', '.join(sorted(unsupported))}")
-    arrays = {tensor.name: numpy_helper.to_array(tensor) for tensor in graph.initializer}
-    params = {name: arrays[name] for name in _trainable(nodes, arrays)}
+def from_onnx(model: onnx.ModelProto, discrete: bool = False, output: str | int | None = None) -> Policy:
+    """The policy that computes one output of the model, by default the action. The model is used up."""
+    graph, notes = model.graph, take_notes(model)
+    hoist_constants(model)
+    output = notes.output if notes and output is None else find_action(model, output)
+    notes = notes if notes and notes.output == output else Notes(output)
+    element_type = next(value for value in graph.output if value.name == output).type.tensor_type.elem_type
+    check_type(element_type or TensorProto.FLOAT, f"the output '{output}'")
+    weights = sorted(separate_weights(model, output) if notes.weights is None else notes.weights)
+    params = {}
     for tensor in graph.initializer:
-        if tensor.name in params:
-            tensor.CopyFrom(onnx.TensorProto(name=tensor.name, data_type=tensor.data_type, dims=tensor.dims))
-    apply = Graph(model.SerializeToString(deterministic=True), output)
-    declared = graph.output[outputs.index(output)].type.tensor_type.elem_type
-    is_index = np.issubdtype(onnx.helper.tensor_dtype_to_np_dtype(declared), np.integer)
-    return Policy(apply, params, discrete and not is_index)
+        if tensor.name in weights:
+            params[tensor.name] = array_of(tensor)
+            if dtype_of(tensor.data_type) == params[tensor.name].dtype:
+                tensor.CopyFrom(TensorProto(name=tensor.name, data_type=tensor.data_type, dims=tensor.dims))
+    is_integer = jnp.issubdtype(dtype_of(element_type or TensorProto.FLOAT), jnp.integer)
+    discrete = (discrete or notes.discrete) and not is_integer
+    is_cast_back = discrete and is_index(graph, output)
+    apply = Graph(model.SerializeToString(deterministic=True), output, tuple(params), notes.shape, is_cast_back)
+    apply.program  # noqa: B018, reading the nodes refuses what is unsupported now and not at the first call
+    return Policy(apply, params, discrete and not is_cast_back)
 
 
-def _needed(graph: onnx.GraphProto, output: str) -> list[onnx.NodeProto]:
-    wanted, nodes = {output}, []
-    for node in reversed(graph.node):
-        if wanted.intersection(node.output):
-            wanted.update(node.input)
-            nodes.append(node)
-    return nodes[::-1]
+def named_leaves(obs: Any) -> dict[str, Any]:
+    """The arrays of an observation, by the names of the inputs that they become in a saved model."""
+    leaves = jax.tree.leaves_with_path(obs)
+    if len(leaves) == 1 and not isinstance(obs, Mapping):
+        return {"obs": leaves[0][1]}
+    prefix = "" if isinstance(obs, Mapping) else "obs."
+    return {prefix + jax.tree_util.keystr(path, simple=True, separator="."): leaf for path, leaf in leaves}
 
 
-def _hoist_constants(model: onnx.ModelProto) -> None:
-    """Turn Constant nodes into initialisers, so that weights are in one place whoever exported them."""
-    for node in [node for node in model.graph.node if node.op_type == "Constant"]:
-        value = onnx.helper.get_attribute_value(node.attribute[0])
-        is_float = "float" in node.attribute[0].name
-        is_tensor = isinstance(value, onnx.TensorProto)
-        array = numpy_helper.to_array(value) if is_tensor else np.array(value, np.float32 if is_float else np.int64)
-        model.graph.initializer.append(numpy_helper.from_array(array, node.output[0]))
-        model.graph.node.remove(node)
-        model.ir_version = max(model.ir_version, 4)  # earlier versions list every initialiser as an input
+@functools.lru_cache(32)
+def _program(graph: Graph, precision: np.dtype) -> Program:
+    return Program(graph.model, graph.output, graph.weights)
 
 
-def _trainable(nodes: list[onnx.NodeProto], arrays: dict[str, np.ndarray]) -> list[str]:
-    """The weights and biases of the layers. Normalisers, limits and output scales are not among them."""
-    source = {name: name for name, array in arrays.items() if np.issubdtype(array.dtype, np.floating)}
-    names: list[str] = []
-    unbiased: set[str] = set()
-    scalings: list[str] = []
-    for node in nodes:
-        stored = [source[name] for name in node.input if name in source]
-        if node.op_type in _VIEWS and node.input[0] in source:
-            source[node.output[0]] = source[node.input[0]]
-        elif node.op_type in _LAYERS and stored:
-            if node.op_type != "LayerNormalization" and _only_rescales(arrays[stored[0]]):
-                scalings += stored
-                continue
-            names += stored
-            unbiased.update(node.output if len(stored) == 1 else ())
-        elif node.op_type in (*_VIEWS, "Add") and unbiased.intersection(node.input):
-            names += stored
-            unbiased.update(node.output if node.op_type in _VIEWS else ())
-    return list(dict.fromkeys(names or scalings))
+def _by_name(obs: Any, names: list[str]) -> Mapping[str, Any]:
+    """The part of the observation for each input."""
+    if isinstance(obs, Mapping) and obs.keys() >= set(names):
+        return obs
+    leaves = named_leaves(obs)
+    if leaves.keys() >= set(names):
+        return leaves
+    if len(names) == 1 and leaves and not isinstance(obs, Mapping):
+        parts = list(leaves.values())
+        return {names[0]: parts[0] if len(parts) == 1 else jnp.concatenate([jnp.ravel(part) for part in parts])}
+    raise InputError(f"the policy reads the inputs {names}: observe must return a dict with these keys, "
+                     "or one array for a single input")  # fmt: skip
 
 
-def _only_rescales(matrix: np.ndarray) -> bool:
-    """Whether a matrix only picks and scales inputs, which is how some exporters write a normaliser."""
-    used = matrix != 0
-    return matrix.ndim == 2 and min(matrix.shape) > 1 and used.any() and max(*used.sum(0), *used.sum(1)) == 1
+def _is_same_layout(first: tuple[int, ...], second: tuple[int, ...]) -> bool:
+    """Whether one shape is the other with neighbouring axes merged, so that a reshape moves no axis past another."""
+    a, b = ({1, *itertools.accumulate(shape, operator.mul)} for shape in (first, second))
+    return a <= b or b <= a

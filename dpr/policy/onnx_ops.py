@@ -1,8 +1,11 @@
-"""ONNX operators as JAX functions. Inputs are positional and attributes are keywords, in ONNX's spelling."""
+"""ONNX operators as JAX functions, with the meaning that they have in the newest opset.
+
+Inputs are positional and attributes are keywords, in ONNX's spelling. An input that a node leaves out is None.
+"""
 
 import functools
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
@@ -10,75 +13,99 @@ import jax.numpy as jnp
 import numpy as np
 import onnx
 
-from dpr.errors import InputError
+_LARGEST_UNROLLED_POWER = 64  # a whole exponent up to this becomes multiplications, which the prover bounds well
 
 
-def _gemm(a: Any, b: Any, c: Any = None, *, alpha: float = 1, beta: float = 1, **flags: int) -> jax.Array:
-    a = a.reshape(len(a), -1)  # old exporters feed image-shaped rows
-    product = (a.T if flags.get("transA") else a) @ (b.T if flags.get("transB") else b)
-    product = product if alpha == 1 else alpha * product
-    return product if c is None else product + (c if beta == 1 else beta * c)
+def dtype_of(element_type: int) -> np.dtype:
+    """The type in which JAX holds an ONNX tensor. It has at most 32 bits unless `jax_enable_x64` is on."""
+    return jax.dtypes.canonicalize_dtype(onnx.helper.tensor_dtype_to_np_dtype(element_type))
 
 
-def _conv(x: Any, w: Any, b: Any = None, *, group: int = 1, auto_pad: bytes = b"NOTSET", **shape: Any) -> Any:
-    rank = w.ndim - 2
-    pads, dilations = shape.get("pads", [0] * 2 * rank), shape.get("dilations", [1] * rank)
-    if auto_pad == b"SAME_LOWER":
-        raise InputError("the ONNX operator Conv is not supported with auto_pad=SAME_LOWER")
-    if x.shape[1:] == w.shape[1:] and not any(pads) and auto_pad != b"SAME_UPPER":  # a dense layer
-        y = (x.reshape(len(x), -1) @ w.reshape(len(w), -1).T).reshape(len(x), -1, *[1] * rank)
+def _integers(values: Any) -> tuple[int, ...]:
+    return () if values is None else tuple(int(value) for value in np.ravel(values))
+
+
+def _widened(x: Any) -> jax.Array:
+    """In at least float32, for a sum that would overflow in half precision."""
+    return jnp.asarray(x, jnp.promote_types(x.dtype, np.float32))
+
+
+# Layers
+
+
+def _gemm(a: Any, b: Any, c: Any = None, *, alpha: float = 1, beta: float = 1, transA: int = 0, transB: int = 0) -> Any:
+    y = jnp.matmul(a.mT if transA and a.ndim > 1 else a, b.T if transB else b)
+    y = y if alpha == 1 else alpha * y
+    return (y if c is None or beta == 0 else y + (c if beta == 1 else jnp.multiply(beta, c))).astype(a.dtype)
+
+
+def _window(
+    sizes: Sequence[int], kernel: Sequence[int], auto_pad: str, pads: Any, strides: Any, dilations: Any
+) -> tuple[list[int], list[tuple[int, int]], list[int]]:
+    """The strides, the padding before and after each axis, and the dilations of a sliding window."""
+    rank = len(sizes)
+    pads, strides, dilations = pads or [0] * 2 * rank, strides or [1] * rank, dilations or [1] * rank
+    if auto_pad.startswith("SAME"):
+        spans = [(k - 1) * dilation + 1 for k, dilation in zip(kernel, dilations, strict=True)]
+        padding = jax.lax.padtype_to_pads(sizes, spans, strides, auto_pad.removesuffix("_UPPER"))
+        return strides, list(padding), dilations
+    return strides, list(zip(pads[:rank], pads[rank:], strict=True)), dilations
+
+
+def _conv(
+    x: Any, w: Any, b: Any = None, *, auto_pad: str = "NOTSET", dilations: Any = None, group: int = 1,
+    kernel_shape: Any = None, pads: Any = None, strides: Any = None,
+) -> jax.Array:  # fmt: skip
+    if kernel_shape and tuple(kernel_shape) != w.shape[2:]:
+        raise ValueError(f"kernel_shape is {kernel_shape}, but the kernel has the shape {w.shape[2:]}")
+    strides, padding, dilations = _window(x.shape[2:], w.shape[2:], auto_pad, pads, strides, dilations)
+    ones = [1] * len(strides)
+    if x.shape[1:] == w.shape[1:] and not np.any(padding) and dilations == ones:  # a dense layer
+        y = jnp.matmul(x.reshape(len(x), -1), w.reshape(len(w), -1).T).reshape(len(x), -1, *ones)
     else:
-        padding: Any = "SAME" if auto_pad == b"SAME_UPPER" else list(zip(pads[:rank], pads[rank:], strict=True))
-        strides = shape.get("strides", [1] * rank)
         y = jax.lax.conv_general_dilated(x, w, strides, padding, None, dilations, feature_group_count=group)
-    return y if b is None else y + b.reshape(-1, *[1] * rank)
+    return y if b is None else y + b.reshape(-1, *ones)
 
 
-def _clip(x: Any, min: Any = None, max: Any = None) -> jax.Array:
-    return jnp.clip(x, min, max)
+def _pool(x: Any, start: Any, combine: Any, kernel: Sequence[int], *layout: Any) -> jax.Array:
+    strides, padding, dilations = _window(x.shape[2:], kernel, *layout)
+    window = (1, 1, *kernel), (1, 1, *strides), [(0, 0), (0, 0), *padding]
+    return jax.lax.reduce_window(x, np.array(start, x.dtype), combine, *window, window_dilation=(1, 1, *dilations))
 
 
-def _reshape(x: Any, shape: Any, allowzero: int = 0) -> Any:
-    return x.reshape([x.shape[i] if n == 0 and not allowzero else int(n) for i, n in enumerate(shape)])
+def _max_pool(
+    x: Any, *, kernel_shape: Any, auto_pad: str = "NOTSET", pads: Any = None, strides: Any = None, dilations: Any = None
+) -> jax.Array:
+    return _pool(x, _extremes(x.dtype)[0], jax.lax.max, kernel_shape, auto_pad, pads, strides, dilations)
 
 
-def _slice(x: Any, starts: Any, ends: Any, axes: Any = None, steps: Any = None) -> Any:
-    index = [slice(None)] * x.ndim
-    for i, axis in enumerate(range(len(starts)) if axes is None else axes):
-        index[axis] = slice(int(starts[i]), int(ends[i]), 1 if steps is None else int(steps[i]))
-    return x[tuple(index)]
+def _average_pool(
+    x: Any, *, kernel_shape: Any, auto_pad: str = "NOTSET", pads: Any = None, strides: Any = None,
+    dilations: Any = None, count_include_pad: int = 0,
+) -> jax.Array:  # fmt: skip
+    def total(values: Any) -> jax.Array:
+        return _pool(values, 0, jax.lax.add, kernel_shape, auto_pad, pads, strides, dilations)
+
+    return total(x) / (math.prod(kernel_shape) if count_include_pad else total(jnp.ones_like(x[:1, :1])))
 
 
-def _split(x: Any, split: Any = None, *, axis: int = 0, num_outputs: int) -> tuple[Any, ...]:
-    sizes = [math.ceil(x.shape[axis] / num_outputs)] * num_outputs if split is None else split
-    return tuple(jnp.split(x, np.cumsum(sizes)[:-1], axis))
+def _normalisation(is_centred: bool) -> Callable[..., jax.Array]:
+    def normalise(x: Any, scale: Any, bias: Any = None, *, axis: int = -1, epsilon: float = 1e-5) -> jax.Array:
+        axes = tuple(range(x.ndim)[axis:])
+        wide = _widened(x)
+        wide = wide - wide.mean(axes, keepdims=True) if is_centred else wide
+        y = (wide / jnp.sqrt(jnp.square(wide).mean(axes, keepdims=True) + epsilon)).astype(x.dtype) * scale
+        return y if bias is None else y + bias
+
+    return normalise
 
 
-def _axes(axes: Any) -> Any:
-    return None if axes is None else tuple(int(axis) for axis in np.ravel(axes))
+def _batch_norm(x: Any, scale: Any, bias: Any, mean: Any, variance: Any, *, epsilon: float = 1e-5) -> jax.Array:
+    scale, bias, mean, variance = (stat.reshape(-1, *[1] * (x.ndim - 2)) for stat in (scale, bias, mean, variance))
+    return (jnp.subtract(x, mean) / jnp.sqrt(jnp.add(variance, epsilon)) * scale + bias).astype(x.dtype)
 
 
-def _reduction(function: Callable[..., jax.Array]) -> Callable[..., Any]:
-    def reduce(x: Any, axes: Any = None, keepdims: int = 1, noop_with_empty_axes: int = 0) -> Any:
-        return x if noop_with_empty_axes and not _axes(axes) else function(x, _axes(axes) or None, keepdims=keepdims)
-
-    return reduce
-
-
-def _argmax(x: Any, axis: int = 0, keepdims: int = 1, select_last_index: int = 0) -> jax.Array:
-    index = jnp.argmax(jnp.flip(x, axis) if select_last_index else x, axis, keepdims=bool(keepdims))
-    return x.shape[axis] - 1 - index if select_last_index else index
-
-
-def _layer_norm(x: Any, scale: Any, bias: Any = 0.0, axis: int = -1, epsilon: float = 1e-5, **_: Any) -> Any:
-    axes = tuple(range(axis % x.ndim, x.ndim))
-    centred = x - x.mean(axes, keepdims=True)
-    return centred / jnp.sqrt(jnp.square(centred).mean(axes, keepdims=True) + epsilon) * scale + bias
-
-
-def _batch_norm(x: Any, *stats: Any, epsilon: float = 1e-5, **_: Any) -> jax.Array:
-    scale, bias, mean, variance = (stat.reshape(-1, *[1] * (x.ndim - 2)) for stat in stats)
-    return (x - mean) / jnp.sqrt(variance + epsilon) * scale + bias
+# Arithmetic
 
 
 def _divide(a: Any, b: Any) -> jax.Array:
@@ -86,73 +113,197 @@ def _divide(a: Any, b: Any) -> jax.Array:
     return jax.lax.div(*jnp.broadcast_arrays(a, b)) if is_integer else jnp.divide(a, b)
 
 
-def _elementwise(function: Callable[..., Any]) -> Callable[..., Any]:
-    def apply(a: Any, *rest: Any, broadcast: int = 0) -> Any:
-        return functools.reduce(function, rest, a)
+def _power(x: Any, y: Any) -> jax.Array:
+    """The result has the type of the base, and is truncated if that is an integer."""
+    is_known = isinstance(y, np.ndarray) and y.size == 1 and y.ndim <= x.ndim
+    if is_known and 0 <= y.item() <= _LARGEST_UNROLLED_POWER and y.item() % 1 == 0:
+        return jax.lax.integer_pow(x, int(y.item()))
+    if jnp.issubdtype(x.dtype, jnp.integer) and jnp.issubdtype(y.dtype, jnp.integer):
+        return jnp.where(jnp.less(y, 0) & (jnp.abs(x) != 1), 0, jnp.power(x, jnp.abs(y))).astype(x.dtype)
+    return jnp.power(x, y).astype(x.dtype)
 
-    return apply
+
+def _variadic(function: Callable[[Any, Any], Any]) -> Callable[..., Any]:
+    return lambda *xs: functools.reduce(function, xs)
 
 
-def _constant_of_shape(shape: Any, value: Any = None) -> np.ndarray:
-    return np.full(shape, np.float32(0) if value is None else onnx.numpy_helper.to_array(value).ravel()[0])
+def _extremes(dtype: Any) -> tuple[Any, Any]:
+    """The least and the greatest value of a type."""
+    if jnp.issubdtype(dtype, jnp.integer):
+        return jnp.iinfo(dtype).min, jnp.iinfo(dtype).max
+    return (False, True) if dtype == bool else (-np.inf, np.inf)
 
 
-def _cast(x: Any, to: int, saturate: int = 1) -> Any:
-    return x.astype(jax.dtypes.canonicalize_dtype(onnx.helper.tensor_dtype_to_np_dtype(to)))
+def _reduction(function: Callable[..., jax.Array]) -> Callable[..., Any]:
+    def reduce(x: Any, axes: Any = None, *, keepdims: int = 1, noop_with_empty_axes: int = 0) -> Any:
+        axes = _integers(axes) or (() if noop_with_empty_axes else None)
+        return function(x, axis=axes, keepdims=bool(keepdims)).astype(x.dtype)
+
+    return reduce
+
+
+def _extremum(function: Callable[..., jax.Array], side: int) -> Callable[..., Any]:
+    """The maximum of nothing is the least value of the type, and the minimum the greatest."""
+    return _reduction(lambda x, **over: function(x, **over, initial=None if x.size else _extremes(x.dtype)[side]))
+
+
+def _index_of(function: Callable[..., jax.Array]) -> Callable[..., jax.Array]:
+    def find(x: Any, *, axis: int = 0, keepdims: int = 1, select_last_index: int = 0) -> jax.Array:
+        index = function(jnp.flip(x, axis) if select_last_index else x, axis, keepdims=bool(keepdims))
+        return x.shape[axis] - 1 - index if select_last_index else index
+
+    return find
+
+
+def _dropout(x: Any, ratio: Any = None, training_mode: Any = None) -> Any:
+    if training_mode is not None and training_mode.any():
+        raise ValueError("in training mode it is random; export the policy in evaluation mode")
+    return x
+
+
+# Shapes and indices
+
+
+def _reshape(x: Any, shape: Any, *, allowzero: int = 0) -> Any:
+    return x.reshape([x.shape[i] if n == 0 and not allowzero else n for i, n in enumerate(_integers(shape))])
+
+
+def flatten(x: Any, *, axis: int = 1) -> Any:
+    return x.reshape(math.prod(x.shape[:axis]), math.prod(x.shape[axis:]))
+
+
+def _slice(x: Any, starts: Any, ends: Any, axes: Any = None, steps: Any = None) -> Any:
+    index = [slice(None)] * x.ndim
+    for i, axis in enumerate(range(len(starts)) if axes is None else axes):
+        start = max(int(starts[i]), -x.shape[axis])  # going backwards, Python would take nothing from before there
+        index[axis] = slice(start, int(ends[i]), 1 if steps is None else int(steps[i]))
+    return x[tuple(index)]
+
+
+def _split(x: Any, split: Any = None, *, axis: int = 0, num_outputs: int) -> tuple[Any, ...]:
+    sizes, length = _integers(split), x.shape[axis]
+    if sizes and (sum(sizes) != length or len(sizes) != num_outputs):
+        raise ValueError(f"an axis of length {length} does not split into {num_outputs} parts of sizes {sizes}")
+    edges = np.cumsum(sizes or [math.ceil(length / num_outputs)] * num_outputs)[:-1]
+    return tuple(jnp.split(x, np.minimum(edges, length), axis))
+
+
+def _pad(x: Any, pads: Any, value: Any = None, axes: Any = None, *, mode: str = "constant") -> Any:
+    widths = np.zeros((x.ndim, 2), int)
+    widths[list(range(x.ndim) if axes is None else axes)] = np.reshape(pads, (2, -1)).T
+    if mode == "constant":
+        fill = jnp.asarray(0 if value is None else value, x.dtype).reshape(())
+        return jax.lax.pad(x, fill, [(before, after, 0) for before, after in widths.tolist()])
+    cropped = np.maximum(-widths, 0)  # a negative width removes entries
+    x = x[tuple(slice(before, n - after) for n, (before, after) in zip(x.shape, cropped, strict=True))]
+    return jnp.pad(x, np.maximum(widths, 0), mode)
+
+
+def _in_range(indices: Any, length: int) -> Any:
+    """A stored index that is out of range is an error. One that comes from the observation picks NaN."""
+    if isinstance(indices, np.ndarray) and ((indices < -length) | (indices >= length)).any():
+        raise ValueError(f"an index is outside an axis of length {length}")
+    return indices
+
+
+def _gather_elements(x: Any, indices: Any, *, axis: int = 0) -> jax.Array:
+    part = x[tuple(slice(None if i == axis % x.ndim else n) for i, n in enumerate(indices.shape))]
+    return jnp.take_along_axis(part, _in_range(indices, x.shape[axis]), axis)
+
+
+def _one_hot(indices: Any, depth: Any, values: Any, *, axis: int = -1) -> jax.Array:
+    (count,), indices = _integers(depth), jnp.asarray(indices).astype(int)
+    is_hot = jnp.where(indices < 0, indices + count, indices)[..., None] == np.arange(count)
+    return jnp.moveaxis(jnp.where(is_hot, values[1], values[0]), -1, axis)
+
+
+def _range(start: Any, limit: Any, delta: Any) -> np.ndarray:
+    return np.arange(start.item(), limit.item(), delta.item()).astype(start.dtype)
+
+
+def _constant_of_shape(shape: Any, *, value: Any = None) -> np.ndarray:
+    return np.full(_integers(shape), np.float32(0) if value is None else value.ravel()[0])
 
 
 UNARY: dict[str, Callable[..., Any]] = {
     "Abs": jnp.abs, "Neg": jnp.negative, "Exp": jnp.exp, "Log": jnp.log, "Sqrt": jnp.sqrt, "Sin": jnp.sin,
     "Cos": jnp.cos, "Tan": jnp.tan, "Atan": jnp.arctan, "Tanh": jnp.tanh, "Sign": jnp.sign, "Floor": jnp.floor,
-    "Ceil": jnp.ceil, "Erf": jax.lax.erf, "Not": jnp.logical_not, "Reciprocal": jnp.reciprocal,
+    "Ceil": jnp.ceil, "Round": jnp.round, "Erf": jax.lax.erf, "Not": jnp.logical_not, "Reciprocal": jnp.reciprocal,
     "Sigmoid": jax.nn.sigmoid, "Relu": jax.nn.relu, "Softplus": jax.nn.softplus, "Softsign": jax.nn.soft_sign,
     "Mish": jax.nn.mish, "HardSwish": jax.nn.hard_swish, "IsNaN": jnp.isnan,
 }  # fmt: skip
 BINARY: dict[str, Callable[..., Any]] = {
-    "Add": jnp.add, "Sum": jnp.add, "Sub": jnp.subtract, "Mul": jnp.multiply, "Div": _divide, "Pow": jnp.power,
-    "Max": jnp.maximum, "Min": jnp.minimum, "Greater": jnp.greater, "GreaterOrEqual": jnp.greater_equal,
-    "Less": jnp.less, "LessOrEqual": jnp.less_equal, "Equal": jnp.equal, "And": jnp.logical_and,
-    "Or": jnp.logical_or,
+    "Add": jnp.add, "Sub": jnp.subtract, "Mul": jnp.multiply, "Div": _divide, "Pow": _power, "Greater": jnp.greater,
+    "GreaterOrEqual": jnp.greater_equal, "Less": jnp.less, "LessOrEqual": jnp.less_equal, "Equal": jnp.equal,
+    "And": jnp.logical_and, "Or": jnp.logical_or, "Xor": jnp.logical_xor,
 }  # fmt: skip
 OPERATORS: dict[str, Callable[..., Any]] = {
     **UNARY,
-    **{name: _elementwise(function) for name, function in BINARY.items()},
+    **BINARY,
+    "Sum": _variadic(jnp.add),
+    "Max": _variadic(jnp.maximum),
+    "Min": _variadic(jnp.minimum),
+    "Mean": lambda *xs: functools.reduce(jnp.add, xs) / len(xs),
+    "Mod": lambda a, b, *, fmod=0: jnp.fmod(a, b) if fmod else jnp.mod(a, b),
     "Gemm": _gemm,
     "MatMul": jnp.matmul,
-    "Einsum": lambda *xs, equation: jnp.einsum(equation.decode(), *xs),
+    "Einsum": lambda *xs, equation: jnp.einsum(equation, *xs),
     "Conv": _conv,
-    "Clip": _clip,
+    "MaxPool": _max_pool,
+    "AveragePool": _average_pool,
+    "GlobalAveragePool": lambda x: jnp.mean(x, tuple(range(2, x.ndim)), keepdims=True),
+    "Clip": lambda x, min=None, max=None: jnp.clip(x, min, max),
     "Where": jnp.where,
-    "LeakyRelu": lambda x, alpha=0.01: jax.nn.leaky_relu(x, alpha),
+    "LeakyRelu": lambda x, *, alpha=0.01: jax.nn.leaky_relu(x, alpha),
     "PRelu": jax.nn.leaky_relu,
-    "Elu": lambda x, alpha=1.0: jax.nn.elu(x, alpha),
-    "Selu": lambda x, alpha=1.6732632, gamma=1.050701: gamma * jax.nn.elu(x, alpha),
-    "Gelu": lambda x, approximate=b"none": jax.nn.gelu(x, approximate == b"tanh"),
-    "HardSigmoid": lambda x, alpha=0.2, beta=0.5: jnp.clip(alpha * x + beta, 0, 1),
-    "Softmax": lambda x, axis=-1: jax.nn.softmax(x, axis),
-    "LogSoftmax": lambda x, axis=-1: jax.nn.log_softmax(x, axis),
-    "LayerNormalization": _layer_norm,
+    "Elu": lambda x, *, alpha=1.0: jax.nn.elu(x, alpha),
+    "Celu": lambda x, *, alpha=1.0: jax.nn.celu(x, alpha),
+    "Selu": lambda x, *, alpha=1.6732631921768188, gamma=1.0507010221481323: gamma * jax.nn.elu(x, alpha),
+    "Gelu": lambda x, *, approximate="none": jax.nn.gelu(x, approximate == "tanh"),
+    "Swish": lambda x, *, alpha=1.0: x * jax.nn.sigmoid(jnp.multiply(alpha, x)),
+    "HardSigmoid": lambda x, *, alpha=0.2, beta=0.5: jnp.clip(jnp.multiply(alpha, x) + beta, 0, 1),
+    "Softmax": lambda x, *, axis=-1: jax.nn.softmax(x, axis),
+    "LogSoftmax": lambda x, *, axis=-1: jax.nn.log_softmax(x, axis),
+    "LayerNormalization": _normalisation(is_centred=True),
+    "RMSNormalization": _normalisation(is_centred=False),
     "BatchNormalization": _batch_norm,
-    "ArgMax": _argmax,
+    "ArgMax": _index_of(jnp.argmax),
+    "ArgMin": _index_of(jnp.argmin),
     "ReduceSum": _reduction(jnp.sum),
     "ReduceMean": _reduction(jnp.mean),
-    "ReduceMax": _reduction(jnp.max),
-    "ReduceMin": _reduction(jnp.min),
-    "ReduceLogSumExp": _reduction(jax.nn.logsumexp),
+    "ReduceProd": _reduction(jnp.prod),
+    "ReduceMax": _extremum(jnp.max, 0),
+    "ReduceMin": _extremum(jnp.min, 1),
+    "ReduceL1": _reduction(lambda x, **over: jnp.abs(x).sum(**over)),
+    "ReduceL2": _reduction(lambda x, **over: jnp.sqrt(jnp.square(_widened(x)).sum(**over))),
+    "ReduceSumSquare": _reduction(lambda x, **over: jnp.square(x).sum(**over)),
+    "ReduceLogSumExp": _reduction(lambda x, **over: jax.nn.logsumexp(_widened(x), **over)),
     "Identity": lambda x: x,
-    "Dropout": lambda x, *_, **__: x,
-    "Cast": _cast,
-    "CastLike": lambda x, like, **_: x.astype(like.dtype),
-    "Shape": lambda x, start=0, end=None: np.array(x.shape[start:end]),
+    "Dropout": _dropout,
+    "Cast": lambda x, *, to: x.astype(dtype_of(to)),
+    "CastLike": lambda x, like: x.astype(like.dtype),
+    "Shape": lambda x, *, start=0, end=None: np.array(x.shape[start:end], np.int64),
+    "Size": lambda x: np.array(x.size, np.int64),
+    "Range": _range,
     "ConstantOfShape": _constant_of_shape,
     "Reshape": _reshape,
-    "Flatten": lambda x, axis=1: x.reshape(math.prod(x.shape[:axis]), -1),
-    "Squeeze": lambda x, axes=None: jnp.squeeze(x, _axes(axes)),
-    "Unsqueeze": lambda x, axes: jnp.expand_dims(x, _axes(axes)),
-    "Transpose": lambda x, perm=None: jnp.transpose(x, perm),
-    "Expand": lambda x, shape: jnp.broadcast_to(x, np.broadcast_shapes(x.shape, _axes(shape))),
+    "Flatten": flatten,
+    "Squeeze": lambda x, axes=None: jnp.squeeze(x, _integers(axes) or None),
+    "Unsqueeze": lambda x, axes: jnp.expand_dims(x, _integers(axes)),
+    "Transpose": lambda x, *, perm=None: jnp.transpose(x, perm),
+    "Expand": lambda x, shape: jnp.broadcast_to(x, np.broadcast_shapes(x.shape, _integers(shape))),
+    "Tile": lambda x, repeats: jnp.tile(x, _integers(repeats)),
     "Concat": lambda *xs, axis: jnp.concatenate(xs, axis),
-    "Gather": lambda x, indices, axis=0: jnp.take(x, indices, axis),
+    "Gather": lambda x, indices, *, axis=0: jnp.take(x, _in_range(indices, x.shape[axis]), axis),
+    "GatherElements": _gather_elements,
+    "OneHot": _one_hot,
     "Slice": _slice,
     "Split": _split,
+    "Pad": _pad,
 }
+# The inputs that set a shape or a mode, and so must be known before the observation is.
+STATIC_INPUTS: dict[str, tuple[int, ...]] = {
+    **{name: (1,) for name in OPERATORS if name.startswith("Reduce")},
+    **dict.fromkeys(["Reshape", "Squeeze", "Unsqueeze", "Expand", "Tile", "Split", "OneHot"], (1,)),
+    "Slice": (1, 2, 3, 4), "Pad": (1, 3), "Range": (0, 1, 2), "ConstantOfShape": (0,), "Dropout": (2,),
+}  # fmt: skip

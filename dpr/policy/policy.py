@@ -8,9 +8,9 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jax.extend import core
 
 from dpr.errors import InputError
+from dpr.policy.head import split_program
 
 
 @jax.tree_util.register_pytree_with_keys_class
@@ -33,7 +33,7 @@ class Policy:
         self.apply = apply if isinstance(apply, jax.tree_util.Partial) else jax.tree_util.Partial(apply)
         self.params = jax.tree.map(lambda p: jnp.asarray(p, jnp.result_type(p, float)), params)
         self.discrete = discrete
-        self.example = jax.eval_shape(_as_arrays, example)
+        self.example = None if example is None else jax.eval_shape(_as_arrays, example)
 
     def tree_flatten_with_keys(self) -> tuple[list[tuple[Any, Any]], Any]:
         shapes, structure = jax.tree.flatten(self.example)
@@ -73,27 +73,22 @@ class Policy:
 
     def __call__(self, obs: Any) -> jax.Array:
         outputs = self.outputs(obs)
-        return jnp.argmax(outputs, -1) if self.discrete else outputs
+        if not self.discrete:
+            return outputs
+        if outputs.shape[-1:] in ((), (1,)) or jnp.issubdtype(outputs.dtype, jnp.integer):
+            raise InputError(f"discrete=True needs two or more real logits, but the policy gives {outputs.dtype} of "
+                             f"shape {outputs.shape}: if that is the action already, leave discrete out")  # fmt: skip
+        return jnp.argmax(outputs, -1)
 
     def split(self, obs: Any) -> tuple[jax.Array, Callable[[jax.Array], jax.Array]]:
         """The output of the last trainable layer, and the fixed function from there to the action.
 
         That function is any final clip, squash, scale or argmax. Exploration and updates happen before
-        it, because a saturated output has no gradient.
+        it, because a saturated output has no gradient. Several discrete branches give one row of logits each.
         """
-        num_params = len(jax.tree.leaves(self.params))
         with jax.disable_jit():  # inlines jitted calls, so that the layers can be seen
             traced = jax.make_jaxpr(lambda params, obs: self.with_params(params)(obs))(self.params, obs)
-        jaxpr, output = traced.jaxpr, traced.jaxpr.outvars[0]
-        index, cut = _find_cut(jaxpr, num_params)
-        values = dict(zip(jaxpr.constvars, traced.consts, strict=True))
-        values.update(zip(jaxpr.invars, jax.tree.leaves((self.params, obs)), strict=True))
-        _run(jaxpr.eqns[:index], values)
-
-        def head(raw: jax.Array) -> jax.Array:
-            return raw if cut is output else _read(_run(jaxpr.eqns[index:], {**values, cut: raw}), output)
-
-        return _read(values, cut), head
+        return split_program(traced, jax.tree.leaves(self.params), jax.tree.leaves(obs))
 
     def __repr__(self) -> str:
         size = sum(jnp.size(leaf) for leaf in jax.tree.leaves(self.params))
@@ -103,35 +98,6 @@ class Policy:
 def _as_arrays(obs: Any) -> Any:
     is_numbers = isinstance(obs, list) and all(isinstance(item, int | float) for item in obs)
     return jnp.asarray(obs, float) if is_numbers else jax.tree.map(jnp.asarray, obs)
-
-
-def _read(values: dict[Any, Any], var: Any) -> jax.Array:
-    return jnp.asarray(var.val) if isinstance(var, core.Literal) else values[var]
-
-
-def _run(eqns: list[core.JaxprEqn], values: dict[Any, Any]) -> dict[Any, Any]:
-    for eqn in eqns:
-        args = [var.val if isinstance(var, core.Literal) else values[var] for var in eqn.invars]
-        results = eqn.primitive.bind(*args, **eqn.primitive.get_bind_params(eqn.params))
-        values.update(zip(eqn.outvars, results if eqn.primitive.multiple_results else [results], strict=True))
-    return values
-
-
-def _find_cut(jaxpr: core.Jaxpr, num_params: int) -> tuple[int, Any]:
-    """The earliest value through which alone the weights reach the action, and how many equations precede it."""
-    weighted, observed = set(jaxpr.invars[:num_params]), set(jaxpr.invars[num_params:])
-    inputs = [{var for var in eqn.invars if not isinstance(var, core.Literal)} for eqn in jaxpr.eqns]
-    for eqn, used in zip(jaxpr.eqns, inputs, strict=True):
-        for group in (weighted, observed):
-            group.update(eqn.outvars if used & group else ())
-    index, cut = len(jaxpr.eqns), jaxpr.outvars[0]
-    live = set() if isinstance(cut, core.Literal) else {cut}
-    for position in reversed(range(len(jaxpr.eqns))):
-        if len(live & weighted) == 1 and live & weighted <= observed:
-            index, (cut,) = position + 1, live & weighted
-        if live.intersection(jaxpr.eqns[position].outvars):
-            live = live.difference(jaxpr.eqns[position].outvars) | inputs[position]
-    return index, cut
 
 
 @dataclasses.dataclass(frozen=True)

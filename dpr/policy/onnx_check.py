@@ -1,0 +1,136 @@
+"""Compare an ONNX model with the policy that it was written from, before it is saved.
+
+The model is run by `onnx.reference`, which shares no code with dpr's reader or writer.
+"""
+
+import warnings
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import onnx
+from onnx import helper, numpy_helper
+
+from dpr.errors import InputError, one_line
+from dpr.policy.onnx_graph import Graph, from_onnx
+from dpr.policy.onnx_wiring import FLOATS
+from dpr.policy.policy import Policy
+
+# One observation is drawn at each scale: small ones show biases, and large ones limits.
+_SCALES = (0.01, 0.1, 0.1, 0.5, 1, 1, 1, 1, 3, 3, 10, 100)
+_JITTER = 8  # the rounding error allowed for in each stored number and input, in units of the last place
+_TRIALS = 64  # runs with such errors, enough to break a tie among several logits every way
+_QUICK_COMPILE = {"xla_backend_optimization_level": 0}  # the program runs once
+
+_Evaluator = Callable[[dict[str, np.ndarray]], np.ndarray]
+
+
+def check(model: onnx.ModelProto, policy: Policy, obs: Any) -> None:
+    """Refuse a model that is not the policy, as dpr reads it back or by ONNX's own rules.
+
+    `obs` gives the structure, shapes and types of an observation.
+    """
+    from dpr.policy.onnx_reference import evaluator  # slow to import
+
+    loaded = from_onnx(onnx.load_from_string(model.SerializeToString()))
+    graph: Any = loaded.apply.func
+    observations = _draw(obs)
+
+    def run(policy: Policy, loaded: Policy, obs: Any) -> Any:
+        signatures = [jax.tree.map(lambda x: (x.shape, x.dtype.name), each(obs)) for each in (policy, loaded)]
+        if signatures[0] != signatures[1]:
+            raise _mismatch(f"its action has the shape and type {signatures[1]}, not {signatures[0]}")
+        return policy.outputs(obs), loaded.outputs(obs), graph.feed(obs)
+
+    both = jax.jit(jax.vmap(run, (None, None, 0), axis_size=len(_SCALES)), compiler_options=_QUICK_COMPILE)
+    expected, read_back, feeds = jax.device_get(both(policy, loaded, observations))
+    expected, read_back = (np.asarray(x, np.float64).reshape(len(_SCALES), -1) for x in (expected, read_back))
+    epsilon, reference = _epsilon(model), evaluator(model, graph.output)
+    # Half the digits must agree, counted from the size of the outputs.
+    sizes = np.abs(np.nan_to_num(expected, posinf=0, neginf=0)).max(1, initial=0)
+    tolerances = np.sqrt(epsilon) * (sizes + np.median(sizes))
+    stored = {t.name: numpy_helper.to_array(t) for t in model.graph.initializer if t.data_type in FLOATS}
+    failures = []
+    for i, tolerance in enumerate(tolerances):
+        feed = {name: value[i].astype(_declared(graph, name)) for name, value in feeds.items()}
+        try:
+            actual = _quietly(reference, feed)
+        except Exception as error:  # such as an index that is out of range for this observation
+            failures.append(error)
+            continue
+        for values in (actual, read_back[i]):
+            if values.shape != expected[i].shape:
+                raise _mismatch(f"it has {values.size} outputs, not {expected[i].size}")
+            gap = _excess(values, expected[i], tolerance)
+            if gap.any() and not _is_rounding(gap, actual, reference, stored | feed, epsilon):
+                worst = gap.argmax()
+                raise _mismatch(f"at an observation of size {_SCALES[i]:g}, its output {worst} is {values[worst]:.8g}, "
+                                f"not {expected[i, worst]:.8g}")  # fmt: skip
+    # Where the reference cannot run a graph that came from a file, nothing but its weights was written by dpr.
+    is_original = isinstance(policy.apply.func, Graph) and policy.apply.func.model.graph.node == model.graph.node
+    if len(failures) == len(_SCALES) and not (
+        is_original and not _excess(read_back, expected, tolerances[:, None]).any()
+    ):
+        raise _mismatch(f"it does not run ({one_line(failures[0])})")
+
+
+def _mismatch(reason: str) -> InputError:
+    return InputError(f"the policy cannot be saved, because the ONNX model would differ from it: {reason}")
+
+
+def _declared(graph: Graph, name: str) -> np.dtype:
+    return helper.tensor_dtype_to_np_dtype(graph.program.inputs[name].element_type)
+
+
+def _draw(obs: Any) -> Any:
+    """One seeded observation for each scale, stacked. Integers are small, since they are often indices."""
+    generator = np.random.default_rng(0)
+
+    def draw(leaf: Any) -> np.ndarray:
+        values = np.stack([scale * generator.standard_normal(leaf.shape) for scale in _SCALES])
+        values[::2] = np.abs(values[::2])  # for a policy that takes a root or a logarithm
+        is_real = jnp.issubdtype(leaf.dtype, jnp.floating)
+        return (values if is_real else np.minimum(np.abs(values), 100).round()).astype(leaf.dtype)
+
+    return jax.tree.map(draw, obs)
+
+
+def _epsilon(model: onnx.ModelProto) -> float:
+    """The precision of the coarsest type in which either side computes."""
+    graph = model.graph
+    types = {tensor.data_type for tensor in graph.initializer}
+    types |= {value.type.tensor_type.elem_type for value in (*graph.input, *graph.output)}
+    types |= {a.i for node in graph.node if node.op_type == "Cast" for a in node.attribute if a.name == "to"}
+    dtypes = [helper.tensor_dtype_to_np_dtype(each) for each in types.intersection(FLOATS)]
+    return max(float(jnp.finfo(dtype).eps) for dtype in [*dtypes, jnp.result_type(float)])
+
+
+def _quietly(reference: _Evaluator, feed: dict[str, np.ndarray]) -> np.ndarray:
+    with warnings.catch_warnings(action="ignore"), np.errstate(all="ignore"):
+        return np.asarray(reference(feed), np.float64).ravel()
+
+
+def _excess(values: np.ndarray, expected: np.ndarray, tolerance: Any) -> np.ndarray:
+    """By how much each value is out of tolerance. Runtimes differ on NaN, so only finite outputs are compared."""
+    is_finite = np.isfinite(expected)
+    gap = np.nan_to_num(np.abs(values - np.where(is_finite, expected, 0)), nan=np.inf, posinf=np.inf)
+    return np.where(is_finite, np.maximum(gap - tolerance, 0), 0)
+
+
+def _is_rounding(
+    gap: np.ndarray, actual: np.ndarray, reference: _Evaluator, given: dict[str, np.ndarray], epsilon: float
+) -> bool:
+    """Whether rounding errors move the model's own output as far: at a tie, a threshold or a cancellation."""
+    generator, spread = np.random.default_rng(0), np.zeros_like(actual)
+    # A stored scalar may be an exponent or a count, which has to stay whole.
+    real = {name: x for name, x in given.items() if jnp.issubdtype(x.dtype, jnp.floating) and x.ndim}
+    for _ in range(_TRIALS):
+        noise = {name: _JITTER * epsilon * generator.uniform(-1, 1, x.shape) for name, x in real.items()}
+        jittered = {name: (x * (1 + noise[name])).astype(x.dtype) for name, x in real.items()}
+        with np.errstate(invalid="ignore"):
+            spread = np.fmax(spread, np.abs(_quietly(reference, given | jittered) - actual))
+        if (gap <= spread).all():
+            return True
+    return False

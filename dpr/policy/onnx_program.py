@@ -1,0 +1,116 @@
+"""The nodes behind one ONNX output, read once and then run as JAX operations."""
+
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+import onnx
+from onnx import numpy_helper
+
+from dpr.errors import InputError, one_line
+from dpr.policy.onnx_ops import STATIC_INPUTS
+from dpr.policy.onnx_opsets import check_operators, check_type, opset_of, read_node
+from dpr.policy.onnx_wiring import dims, downstream, inputs_of, needed, upstream
+
+
+class Input(NamedTuple):
+    shape: tuple[int, ...]
+    element_type: int
+    is_read: bool  # otherwise only its shape matters
+
+
+class _Step(NamedTuple):
+    op: str
+    function: Callable[..., Any]
+    inputs: tuple[str, ...]
+    outputs: tuple[str, ...]
+    is_constant: bool  # whether it depends on neither the observation nor the trainable weights
+
+
+class Program:
+    """Everything that can be refused without an observation is refused here, by name.
+
+    The constants are held in JAX's current precision, so a program serves one setting of `jax_enable_x64`.
+    """
+
+    def __init__(self, model: onnx.ModelProto, output: str, weights: Iterable[str]) -> None:
+        nodes, opset, weights = needed(model.graph.node, output), opset_of(model), set(weights)
+        check_operators(nodes)
+        used, read = {output}.union(*(node.input for node in nodes)) - {""}, upstream(nodes, output)
+        self.output = output
+        self.inputs = {
+            value.name: Input(tuple(dims(value)), value.type.tensor_type.elem_type, value.name in read)
+            for value in inputs_of(model.graph)
+            if value.name in used
+        }
+        for name, declared in self.inputs.items():
+            check_type(declared.element_type, f"the input '{name}'")
+        self._constants = {
+            tensor.name: _as_constant(array_of(tensor))
+            for tensor in model.graph.initializer
+            if tensor.name in used and tensor.name not in weights
+        }
+        varying, defined = downstream(nodes, {*self.inputs, *weights}), {"", *self.inputs, *weights, *self._constants}
+        self._steps = []
+        for node in nodes:
+            op, inputs, outputs = node.op_type, tuple(node.input), tuple(node.output)
+            if any(name in varying for i, name in enumerate(inputs) if i in STATIC_INPUTS.get(op, ())):
+                raise InputError(f"the ONNX operator {op} is supported only with a constant shape, axes and mode")
+            if op != "Split" and used.intersection(outputs[1:]):
+                raise InputError(f"only the first output of the ONNX operator {op} is supported")
+            if missing := set(inputs) - defined:
+                raise InputError(f"the ONNX operator {op} reads '{min(missing)}', which nothing before it defines")
+            step = _Step(op, read_node(node, opset), inputs, outputs, varying.isdisjoint(outputs))
+            if op == "Dropout" and self._constants.keys() >= set(inputs[2:]):  # refuses training mode at once
+                _apply(step, [None, None, *(self._constants[name] for name in inputs[2:])])
+            self._steps.append(step)
+            defined.update(outputs)
+        if output not in defined:
+            raise InputError(f"nothing in the ONNX graph defines its output '{output}'")
+
+    def __call__(self, given: Mapping[str, jax.Array]) -> Any:
+        """The output, from the trainable weights and from the inputs in their declared shapes."""
+        values: dict[str, Any] = {"": None, **self._constants, **given}
+        with jax.numpy_rank_promotion("allow"):
+            for step in self._steps:
+                args = [values[name] for name in step.inputs]
+                if not step.is_constant:
+                    values.update(_apply(step, args))
+                elif step.outputs[0] not in values:  # shapes never change, so the first call settles it for good
+                    with jax.ensure_compile_time_eval():
+                        results = {name: _as_constant(value) for name, value in _apply(step, args).items()}
+                    self._constants.update(results)
+                    values.update(results)
+        return values[self.output]
+
+
+def array_of(tensor: onnx.TensorProto) -> np.ndarray:
+    check_type(tensor.data_type, f"the tensor '{tensor.name}'")
+    try:
+        return numpy_helper.to_array(tensor)
+    except ValueError as error:
+        raise InputError(f"the ONNX tensor '{tensor.name}' is damaged ({one_line(error)})") from None
+
+
+def _as_constant(value: Any) -> np.ndarray:
+    """In JAX's precision. Integers saturate, because exporters write "to the end" as the largest int64."""
+    array = np.asarray(value)
+    dtype = jax.dtypes.canonicalize_dtype(array.dtype)
+    if dtype == array.dtype:
+        return array
+    if np.issubdtype(dtype, np.integer):
+        array = np.clip(array, np.iinfo(dtype).min, np.iinfo(dtype).max)
+    with np.errstate(over="ignore"):
+        return np.asarray(array, dtype)
+
+
+def _apply(step: _Step, args: list[Any]) -> dict[str, Any]:
+    try:
+        result = step.function(*args)
+    except (ValueError, TypeError, LookupError, AttributeError, ArithmeticError, NotImplementedError) as error:
+        raise InputError(
+            f"the ONNX operator {step.op} cannot compute '{step.outputs[0]}' ({one_line(error)})"
+        ) from error
+    results = result if isinstance(result, tuple) else (result,)
+    return {name: value for name, value in zip(step.outputs, results, strict=False) if name}
