@@ -13,8 +13,8 @@ from jax.extend import core
 
 from benchmarks.differential import evaluator
 from benchmarks.differential.cells import NUM_CELLS, NUM_POINTS, cells
+from dpr.evaluate import compiler
 from dpr.verification.interpreter import Opaque, enclose
-from dpr.workflows import host
 
 FAULTS = ("unsound", "crash")
 COMPILED_EVERY = 1000  # seeds, for a program whose bounds XLA computes, as it does in a proof
@@ -60,7 +60,7 @@ def _run_all(functions, points, execution):
         return [function(*point) for function, point in zip(functions, points, strict=True)]
 
     run = jax.vmap(each) if execution in ("batched", "unoptimised") else lambda points: jax.lax.map(each, points)
-    options = {} if execution == "plain" else host.compiler_options()
+    options = {} if execution == "plain" else compiler.options()
     options = options | (evaluator.QUICKLY if execution == "unoptimised" else evaluator.ONE_THREAD)
     return jax.device_get(jax.jit(run, compiler_options=options)(points))
 
@@ -74,7 +74,7 @@ def bounds(program, jaxpr, low, high, is_compiled):
     low, high = list(low.astype(float)), list(high.astype(float))
     with jax.enable_x64(True):
         if is_compiled:
-            return jax.device_get(jax.jit(jax.vmap(one), compiler_options=host.compiler_options())(low, high))
+            return jax.device_get(jax.jit(jax.vmap(one), compiler_options=compiler.options())(low, high))
         cell = [jax.ShapeDtypeStruct(program.shape, float)] * 2
         traced, shapes = jax.make_jaxpr(one, return_shape=True)(cell, cell)
         return jax.tree.unflatten(jax.tree.structure(shapes), evaluator.evaluate(traced, *low, *high))
