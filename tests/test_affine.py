@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 from jax import lax
 
-from dpr.verification import affine, functions, interpreter, reduction, rules
+from dpr.verification import affine, functions, interpreter, primitives, reduction
 from dpr.verification.affine import Form
 from dpr.verification.interpreter import Interpreter
 
@@ -84,8 +84,9 @@ def cells(rng, count=600):
     ) * widths[:, 0] / 4
 
 
-def interpret(function, rows, radius):
-    traced = jax.make_jaxpr(function)(jnp.zeros(3))
+def interpret(function, rows, radius, dtype=np.float32):
+    with jax.enable_x64(dtype == np.float64):
+        traced = jax.make_jaxpr(function)(jnp.zeros(3))
 
     def one(rows, radius):
         result = affine.lift(Interpreter(3, names_errors=True)(traced, affine.settle(Form(rows, radius)))[0])
@@ -128,7 +129,7 @@ def test_each_operation_is_sound_and_gives_bounds(name):
     assert count == 0 and share > 0.9
 
 
-def test_the_programs_cover_every_rule():
+def test_the_programs_cover_every_rule_that_rounds():
     def names(jaxpr):
         return {
             name
@@ -140,9 +141,9 @@ def test_the_programs_cover_every_rule():
         }
 
     used = set().union(*(names(jax.make_jaxpr(f)(jnp.zeros(3)).jaxpr) for f in PROGRAMS.values()))
-    tables = (rules.RULES, rules.REAL_RULES, rules.BOOLEAN_RULES)
     newer = {"log2", "one_minus_square"} if jax.__version_info__ < (0, 11) else set()
-    assert {name for table in tables for name in table} - used <= {*rules.MOVES, "add_any", *newer}
+    on_floats = {name for name, rule in primitives.RULES.items() if rule.kind == "rounds"}
+    assert on_floats - used <= {"add_any", *newer}
 
 
 @pytest.mark.parametrize("seed", range(8))
@@ -180,17 +181,16 @@ def test_random_programs_are_sound(seed):
     assert escapes(program, seed)[0] == 0
 
 
-@pytest.mark.parametrize("fault", ["tangent", "product", "slack"])
+@pytest.mark.parametrize("fault", ["tangent", "product"])
 def test_an_unsound_rule_is_caught(fault, monkeypatch):
     if fault == "tangent":
         monkeypatch.setitem(functions.CURVES, "tanh", functions.CURVES["tanh"]._replace(touching=lambda s: []))
-    elif fault == "product":
-        monkeypatch.setitem(rules.RULES, "mul", lambda eqn, x, y: affine.combine([(affine.lift(y).centre, x)]))
     else:
-        monkeypatch.setattr(affine, "SLACK", 1e-25)
+        linear = primitives.RULES["mul"]._replace(apply=lambda eqn, x, y: affine.combine([(affine.lift(y).centre, x)]))
+        monkeypatch.setitem(primitives.RULES, "mul", linear)
     interpreter._apply.clear_cache()
     try:
-        assert escapes(lambda x: jnp.tanh(x) * x[::-1] if fault != "slack" else jnp.cumsum(x - x[::-1]))[0] > 0
+        assert escapes(lambda x: jnp.tanh(x) * x[::-1])[0] > 0
     finally:
         interpreter._apply.clear_cache()
 
@@ -198,7 +198,7 @@ def test_an_unsound_rule_is_caught(fault, monkeypatch):
 def test_rounding_against_rational_arithmetic():
     def program(x):
         total = (x[0] + 4096) - 4096
-        for _ in range(100):  # more linear steps than one reserve is trusted with
+        for _ in range(100):
             total = (total * 3 + x[1]) / 3
         return total * x[2] - x[0] * x[2]
 
@@ -207,7 +207,7 @@ def test_rounding_against_rational_arithmetic():
         * [[1], [0], [0]]
         * 10.0 ** np.arange(-10, 10, 0.1)[:, None, None]
     )
-    low, high = interpret(program, rows, np.zeros((200, 3)))[1]
+    low, high = interpret(program, rows, np.zeros((200, 3)), np.float64)[1]
     for point, least, most in zip(rows[:, 0], low, high, strict=True):
         assert Fraction(least) <= program([Fraction(x) for x in point]) <= Fraction(most)
     assert (high - low)[100] < 1e-6
@@ -217,7 +217,7 @@ def test_rounding_against_rational_arithmetic():
 def test_rounding_against_high_precision(name):
     rng = np.random.default_rng(0)
     rows = rng.normal(size=(300, 3, 3)) * [[1], [0], [0]] * 10 ** rng.uniform(-12, 6, (300, 1, 1))
-    low, high = interpret(getattr(jnp, name), rows, np.zeros((300, 3)))[1]
+    low, high = interpret(getattr(jnp, name), rows, np.zeros((300, 3)), np.float64)[1]
     is_bounded = np.isfinite(high - low)
     assert is_bounded.mean() > 0.3
     with mpmath.workdps(60):

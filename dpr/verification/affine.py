@@ -1,9 +1,9 @@
 """Affine forms in float64: arrays of values c + Σ gₖ εₖ ± r, where each symbol εₖ lies in [-1, 1].
 
-Rounding. XLA reorders and fuses arithmetic, so directed rounding cannot be used. Instead every radius
-holds a reserve of SLACK times its form's magnitude, on top of the true error. Linear maps carry that
-reserve along exactly as they carry the magnitude, and each spends about 2⁻⁵² of it; `MAX_AGE` of them
-spend less than half. Every other operation, and `settle`, puts in a new reserve.
+The prover's own rounding. XLA reorders and fuses arithmetic, so directed rounding cannot be used. Instead every
+radius holds a reserve of SLACK times its form's size, on top of the true error. Linear maps carry that reserve
+along exactly as they carry the size, and each spends about 2⁻⁵² of it. A rule applies only a few of them before
+`within` puts in a new reserve. The rounding of the run that is being bounded is the subject of `rounding.py`.
 
 A radius of NaN means that the value may be anything, NaN and infinity included.
 """
@@ -20,7 +20,9 @@ import jax.numpy as jnp
 import numpy as np
 
 SLACK = 2.0**-40
-MAX_AGE = 256
+LARGEST_WHOLE = 2.0**52  # up to which float64 adds whole numbers exactly
+
+Bounds = tuple[jax.Array, jax.Array]
 
 
 @jax.tree_util.register_dataclass
@@ -30,7 +32,10 @@ class Form:
 
     rows: jax.Array  # [1 + K, ...] the centre, then a generator for each symbol
     radius: jax.Array  # [...] error that is shared with nothing
-    limits: tuple[jax.Array, jax.Array] | None = None  # a range known apart from the form, as after a clip
+    limits: Bounds | None = None  # a range known apart from the form, as after a clip
+    mass: jax.Array | None = None  # [...] at least `extent`, and at least the summed sizes of a sum's terms
+    terms: jax.Array | None = None  # [...] beside `limits`: the mass of a sum that XLA may regroup, or else 0
+    growth: jax.Array | None = None  # [...] the largest part of a product that XLA may regroup, or else 0
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -40,14 +45,33 @@ class Form:
     def centre(self) -> jax.Array:
         return self.rows[0]
 
-    @functools.cached_property
+    @property
     def spread(self) -> jax.Array:
         """The farthest that a value can be from the centre."""
         return total(jnp.abs(self.rows[1:])) + self.radius
 
     @property
-    def bounds(self) -> tuple[jax.Array, jax.Array]:
-        low, high = self.centre - self.spread, self.centre + self.spread
+    def extent(self) -> jax.Array:
+        """The farthest that a value can be from 0."""
+        return jnp.abs(self.centre) + self.spread
+
+    @property
+    def size(self) -> jax.Array:
+        """A bound on `extent`, which saves a sum over the symbols when the mass is known."""
+        return self.extent if self.mass is None else self.mass
+
+    @property
+    def hidden(self) -> jax.Array | None:
+        """`terms`, or the most that it can be if it was not kept."""
+        return self.size if self.limits is None else self.terms
+
+    def replace(self, **changes: Any) -> Form:
+        return dataclasses.replace(self, **changes)
+
+    @property
+    def bounds(self) -> Bounds:
+        centre, spread = self.centre, self.spread
+        low, high = centre - spread, centre + spread
         if self.limits is None:
             return low, high
         return jnp.where(self.limits[0] > low, self.limits[0], low), jnp.where(
@@ -60,10 +84,16 @@ def total(rows: jax.Array) -> jax.Array:
     return rows.sum(0) if len(rows) <= 1024 else rows.sum(0) * (1 + len(rows) * 2.0**-52)
 
 
+def is_float(dtype: Any) -> bool:
+    return jnp.issubdtype(dtype, jnp.floating)
+
+
 def exact(value: Any) -> Form:
-    """A known value."""
-    value = jnp.asarray(value).astype(jnp.float64)
-    return Form(value[None], SLACK * jnp.abs(value), (value, value))
+    """A known value. A whole number that float64 may not hold is unknown."""
+    dtype, value = jnp.result_type(value), jnp.asarray(value).astype(jnp.float64)
+    size = jnp.abs(value)
+    form = Form(value[None], SLACK * size, (value, value), size)
+    return spoil(form, size <= LARGEST_WHOLE) if dtype in (np.int64, np.uint64) else form
 
 
 def lift(value: Any) -> Form:
@@ -73,7 +103,11 @@ def lift(value: Any) -> Form:
 def interval(low: jax.Array, high: jax.Array) -> Form:
     """Any value between exact bounds."""
     radius = (high - low) / 2 + SLACK * (jnp.abs(low) + jnp.abs(high))
-    return Form(((low + high) / 2)[None], radius, (low, high))
+    return Form(((low + high) / 2)[None], radius, (low, high), jnp.maximum(jnp.abs(low), jnp.abs(high)))
+
+
+def without_limits(form: Form) -> Form:
+    return form.replace(limits=None, terms=None)
 
 
 def widen(form: Form, count: int, shape: tuple[int, ...] | None = None) -> Form:
@@ -86,8 +120,10 @@ def widen(form: Form, count: int, shape: tuple[int, ...] | None = None) -> Form:
         rows = jnp.where(_is_first(count, len(shape)), rows, 0)
     else:
         rows = jnp.pad(rows, [(0, count - len(rows))] + [(0, 0)] * len(shape))
-    radius, limits = jax.tree.map(lambda x: jnp.broadcast_to(x, shape), (form.radius, form.limits))
-    return Form(jnp.broadcast_to(rows, (count, *shape)), radius, limits)
+    rest = form.replace(rows=None)
+    if shape != form.shape:
+        rest = jax.tree.map(lambda x: jnp.broadcast_to(x, shape), rest)
+    return rest.replace(rows=jnp.broadcast_to(rows, (count, *shape)))
 
 
 def align(*values: Any) -> list[Form]:
@@ -112,17 +148,17 @@ def combine(terms: Sequence[tuple[Any, Form]], low: Any = None, high: Any = None
 
 
 def reserve(form: Form) -> jax.Array:
-    return SLACK * (jnp.abs(form.centre) + form.spread)
+    return SLACK * form.size
 
 
-def settle(form: Form, times: float = 1.0) -> Form:
-    """Renew the reserve for rounding, `times` over."""
-    return Form(form.rows, form.radius + times * reserve(form), form.limits)
+def settle(form: Form) -> Form:
+    """Renew the reserve for rounding."""
+    return form.replace(radius=form.radius + reserve(form))
 
 
-def outward(low: jax.Array, high: jax.Array) -> tuple[jax.Array, jax.Array]:
-    """Bounds that allow for the rounding of one sum or product. Zero, which is exact, stays zero."""
-    return low * jnp.where(low > 0, 1 - SLACK, 1 + SLACK), high * jnp.where(high > 0, 1 + SLACK, 1 - SLACK)
+def outward(low: jax.Array, high: jax.Array, share: Any = SLACK) -> Bounds:
+    """Bounds that allow for a relative error, by default that of the prover's rounding. Zero stays zero."""
+    return low - share * jnp.abs(low), high + share * jnp.abs(high)
 
 
 def floor_of(dtype: Any) -> float:
@@ -131,37 +167,48 @@ def floor_of(dtype: Any) -> float:
 
 
 def within(form: Form, dtype: Any) -> Form:
-    """The form of a result stored as `dtype`, where it can underflow or overflow.
-
-    The reserve in a radius bounds the magnitude, so a small radius rules out overflow.
-    """
-    if not jnp.issubdtype(dtype, jnp.floating):
-        low, high = jnp.ceil(form.bounds[0]), jnp.floor(form.bounds[1])
-        least, most = (0, 1) if dtype == bool else (jnp.iinfo(dtype).min, jnp.iinfo(dtype).max)
-        fits = (low >= max(float(least), -(2.0**52))) & (high <= min(float(most), 2.0**52))
-        return interval(jnp.where(fits, low, jnp.nan), jnp.where(fits, high, jnp.nan))
-    tiny, limits = floor_of(dtype), form.limits
-    radius = jnp.where(form.radius < SLACK * min(float(jnp.finfo(dtype).max), 1e150) / 4, form.radius + tiny, jnp.nan)
+    """The form of a result of this type, which can underflow, overflow or wrap around. It has a new reserve."""
+    if not is_float(dtype):
+        return _wrapped(form, dtype)
+    tiny, limits, size = floor_of(dtype), form.limits, form.size
+    # Below a quarter of the largest number, a sum of two such values is finite and a reciprocal is not flushed.
+    fits = size < min(float(jnp.finfo(dtype).max), 1e150) / 4
     if limits is not None:
         low, high = limits
         limits = (
-            jnp.where(jnp.abs(low) < tiny, -tiny * (low < 0), low),
-            jnp.where(jnp.abs(high) < tiny, tiny * (high > 0), high),
+            jnp.where(jnp.abs(low) < tiny, jnp.where(low < 0, -tiny, 0), low),
+            jnp.where(jnp.abs(high) < tiny, jnp.where(high > 0, tiny, 0), high),
         )
-    return Form(form.rows, radius, limits)
+    radius = jnp.where(fits, form.radius + SLACK * size + 4 * tiny, jnp.nan)
+    return form.replace(radius=radius, limits=limits, mass=size)
 
 
-def spoil(form: Form, is_valid: jax.Array) -> Form:
+def _wrapped(form: Form, dtype: Any) -> Form:
+    """The whole numbers in the form, modulo the type's range."""
+    low, high = form.bounds
+    low, high = jnp.ceil(low), jnp.floor(high)
+    least, most = (0.0, 1.0) if dtype == bool else (float(jnp.iinfo(dtype).min), float(jnp.iinfo(dtype).max))
+    is_exact = (low >= -LARGEST_WHOLE) & (high <= LARGEST_WHOLE)
+    if most > LARGEST_WHOLE:
+        fits, least, most = is_exact & (low >= least), np.nan, np.nan
+    else:
+        shift = jnp.floor((low - least) / (most - least + 1)) * (most - least + 1)
+        low, high = low - shift, high - shift
+        fits = is_exact & (high <= most)
+    return interval(jnp.where(fits, low, least), jnp.where(fits, high, most))
+
+
+def spoil(form: Form, is_valid: Any) -> Form:
     """Unknown wherever `is_valid` is false."""
-    return Form(form.rows, jnp.where(jnp.broadcast_to(is_valid, form.shape), form.radius, jnp.nan), form.limits)
+    return form.replace(radius=jnp.where(jnp.broadcast_to(is_valid, form.shape), form.radius, jnp.nan))
 
 
 def name_errors(form: Form, count: int) -> Form:
     """Give each element's radius a new symbol, after the first `count` rows, so that its later uses can cancel."""
-    named = jnp.diag(form.radius.ravel()).reshape(-1, *form.shape)
-    return Form(jnp.concatenate([widen(form, count).rows, named]), reserve(form), form.limits)
+    named = jnp.diag(form.radius.ravel()).reshape(form.radius.size, *form.shape)
+    return form.replace(rows=jnp.concatenate([widen(form, count).rows, named]), radius=reserve(form))
 
 
 def forget(form: Form, count: int) -> Form:
     """Move the symbols after the first `count` rows into the radius."""
-    return Form(form.rows[:count], form.radius + total(jnp.abs(form.rows[count:])), form.limits)
+    return form.replace(rows=form.rows[:count], radius=form.radius + total(jnp.abs(form.rows[count:])))

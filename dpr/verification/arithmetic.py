@@ -1,4 +1,7 @@
-"""Sums, products, extremes, comparisons and choices on affine forms. A plain array is an exact value."""
+"""Sums, products, extremes, comparisons and choices on affine forms, in real arithmetic.
+
+A plain array is an exact value. The limits of a sum or a product are rounded to the nearest float64.
+"""
 
 import functools
 from collections.abc import Callable
@@ -7,75 +10,90 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from dpr.verification.affine import SLACK, Form, align, combine, exact, interval, lift, outward, reserve, settle, total
+from dpr.verification.affine import SLACK, Bounds, Form, align, combine, exact, interval, is_float, lift, total
 
 
 def negate(x: Any) -> Any:
     if not isinstance(x, Form):
-        return -jnp.asarray(x).astype(jnp.float64)
-    return Form(-x.rows, x.radius, x.limits and (-x.limits[1], -x.limits[0]))
+        return -jnp.asarray(x).astype(jnp.float64) if is_float(jnp.result_type(x)) else negate(exact(x))
+    return x.replace(rows=-x.rows, limits=x.limits and (-x.limits[1], -x.limits[0]))
 
 
 def add(x: Any, y: Any) -> Form:
     x, y = align(x, y)
-    limits = x.limits and y.limits and outward(x.limits[0] + y.limits[0], x.limits[1] + y.limits[1])
-    return Form(x.rows + y.rows, x.radius + y.radius, limits)
+    limits = x.limits and y.limits and (x.limits[0] + y.limits[0], x.limits[1] + y.limits[1])
+    return Form(x.rows + y.rows, x.radius + y.radius, limits, x.size + y.size)
 
 
 def subtract(x: Any, y: Any) -> Form:
     return add(x, negate(y))
 
 
-def _product_limits(x: Form, y: Form) -> Any:
+def _product_limits(x: Form, y: Form, is_scaling: bool) -> Bounds | None:
     if x.limits is None or y.limits is None:
         return None
-    ends = [a * b for a in x.limits for b in y.limits]
-    return outward(functools.reduce(jnp.minimum, ends), functools.reduce(jnp.maximum, ends))
+    ends = [a * b for a in x.limits for b in y.limits[is_scaling:]]
+    return functools.reduce(jnp.minimum, ends), functools.reduce(jnp.maximum, ends)
 
 
 def multiply(x: Any, y: Any) -> Form:
     """The part that is not linear, dx·dy, is ((dx + dy)² - (dx - dy)²) / 4, once both have the same spread."""
     if not isinstance(x, Form):
         x, y = y, x
-    is_scaling = not isinstance(y, Form)
+    is_scaling = not isinstance(y, Form) and is_float(jnp.result_type(y))
     x, y = align(x, y)
     if is_scaling:
-        result = combine([(y.centre, x)])
+        result, mass = combine([(y.centre, x)]), x.size * y.size
     else:
-        a, b = x.rows[1:] * y.spread[None], y.rows[1:] * x.spread[None]
-        own, area = x.radius * y.spread + y.radius * x.spread, x.spread * y.spread
+        dx, dy = x.spread, y.spread
+        a, b = x.rows[1:] * dy[None], y.rows[1:] * dx[None]
+        own, area = x.radius * dy + y.radius * dx, dx * dy
         above, below = (
             jnp.minimum(jnp.square((total(jnp.abs(s)) + own) / (2 * area + 1e-300)), 1) for s in (a + b, a - b)
         )
-        middle = x.centre * y.centre
-        slack = 2 * SLACK * (jnp.abs(x.centre) + x.spread) * (jnp.abs(y.centre) + y.spread)
+        middle, mass = x.centre * y.centre, (jnp.abs(x.centre) + dx) * (jnp.abs(y.centre) + dy)
+        slack = 2 * SLACK * mass
         result = combine([(y.centre, x), (x.centre, y)], -middle - below * area - slack, above * area - middle + slack)
-    return Form(result.rows, result.radius, _product_limits(x, y))
+    return Form(result.rows, result.radius, _product_limits(x, y, is_scaling), mass)
 
 
 def _finite(value: Any, dtype: Any) -> Any:
     """An infinite constant as one beyond every value that a form can have."""
-    edge = min(float(jnp.finfo(dtype).max), 1e150) if jnp.issubdtype(dtype, jnp.floating) else 2.0**64
+    edge = min(float(jnp.finfo(dtype).max), 1e150) if is_float(dtype) else 2.0**64
     return value if isinstance(value, Form) else jnp.clip(jnp.asarray(value).astype(jnp.float64), -edge, edge)
 
 
-def _gap(x: Any, y: Any) -> tuple[jax.Array, jax.Array]:
-    """Bounds on x - y."""
+def ends(x: Any) -> Bounds:
+    """The bounds of a form, or an exact value twice, which may be infinite."""
+    return x.bounds if isinstance(x, Form) else (jnp.asarray(x).astype(jnp.float64),) * 2
+
+
+def _gap(x: Any, y: Any) -> Bounds:
+    """Bounds on x - y, whose signs are right though their last digits are rounded."""
     if isinstance(x, Form) and isinstance(y, Form):
         return subtract(x, y).bounds
-    (x_low, x_high), (y_low, y_high) = (v.bounds if isinstance(v, Form) else exact(v).limits for v in (x, y))  # type: ignore[misc]
-    return outward(x_low - y_high, x_high - y_low)
+    (x_low, x_high), (y_low, y_high) = ends(x), ends(y)
+    return x_low - y_high, x_high - y_low
 
 
 def maximum(x: Any, y: Any, dtype: Any) -> Form:
     """y + relu(x - y), with relu bounded by its secant and a parallel line."""
+    if not isinstance(x, Form):
+        x, y = y, x
+    is_idle = False if isinstance(y, Form) else jnp.asarray(y) == -jnp.inf  # XLA then drops the operation
     x, y = _finite(x, dtype), _finite(y, dtype)
     low, high = _gap(x, y)
-    limits = tuple(jnp.maximum(a, b) for a, b in zip(lift(x).bounds, lift(y).bounds, strict=True))
+    limits = tuple(jnp.maximum(a, b) for a, b in zip(ends(x), ends(y), strict=True))
     slope = jnp.where(low >= 0, 1, jnp.where(high <= 0, 0, high / (high - low)))
     error = jnp.maximum(jnp.maximum(-slope * low, (1 - slope) * high), 0)
-    result = combine(list(zip((slope, 1 - slope), align(x, y), strict=True)), 0 * error, error)
-    return Form(result.rows, result.radius, limits)  # type: ignore[arg-type]
+    x, y = align(x, y)
+    result = combine([(slope, x), (1 - slope, y)], 0 * error, error)
+    mass = slope * x.extent + (1 - slope) * y.extent + error
+    if is_idle is False:
+        return result.replace(limits=limits, mass=mass)
+    is_idle = jnp.broadcast_to(is_idle, x.shape)
+    terms, growth = jax.tree.map(lambda part: jnp.where(is_idle, part, 0), (x.hidden, x.growth))
+    return result.replace(limits=limits, mass=jnp.where(is_idle, x.size, mass), terms=terms, growth=growth)
 
 
 def minimum(x: Any, y: Any, dtype: Any) -> Form:
@@ -101,37 +119,47 @@ def compare(op: str, x: Any, y: Any) -> Form:
 def either(x: Any, y: Any, is_x: jax.Array, is_y: jax.Array) -> Form:
     """x where it is known to be x, y where it is known to be y, and elsewhere a form that covers both."""
     x, y = align(x, y)
-    gap = subtract(x, y)
-    half = (jnp.abs(gap.centre) + gap.spread) / 2
+    half = subtract(x, y).extent / 2
     both = combine([(jnp.full(x.shape, 0.5), x), (jnp.full(x.shape, 0.5), y)], -half, half)
     (x_low, x_high), (y_low, y_high) = x.bounds, y.bounds
-    options = [(x.rows, x.radius, x_low, x_high), (y.rows, y.radius, y_low, y_high),
-               (both.rows, both.radius, jnp.minimum(x_low, y_low), jnp.maximum(x_high, y_high))]  # fmt: skip
-    rows, radius, low, high = (
-        jnp.where(jnp.broadcast_to(is_x, a.shape), a, jnp.where(jnp.broadcast_to(is_y, a.shape), b, c))
-        for a, b, c in zip(*options, strict=True)
-    )
-    return Form(rows, radius, (low, high))
+    options = [
+        (x.rows, x.radius, x_low, x_high, x.size),
+        (y.rows, y.radius, y_low, y_high, y.size),
+        (both.rows, both.radius, jnp.minimum(x_low, y_low), jnp.maximum(x_high, y_high), (x.size + y.size) / 2 + half),
+    ]
+
+    def pick(a: jax.Array, b: jax.Array, c: jax.Array) -> jax.Array:
+        return jnp.where(jnp.broadcast_to(is_x, a.shape), a, jnp.where(jnp.broadcast_to(is_y, a.shape), b, c))
+
+    def inherit(a: jax.Array | None, b: jax.Array | None) -> jax.Array | None:
+        """XLA regroups across a choice only if it knows the outcome, and then so does the cell."""
+        none = jnp.zeros(x.shape)
+        return None if a is None and b is None else pick(none if a is None else a, none if b is None else b, none)
+
+    rows, radius, low, high, mass = map(pick, *options)
+    return Form(rows, radius, (low, high), mass, inherit(x.hidden, y.hidden), inherit(x.growth, y.growth))
 
 
 def select(which: Any, *cases: Any) -> Form:
-    low, high = lift(which).bounds
+    """An index that may be out of range may pick any case."""
+    low, high = ends(which)
+    is_valid = (low >= 0) & (high < len(cases))
     result = lift(cases[0])
     for index, case in enumerate(cases[1:], 1):
-        result = either(result, case, high < index, low >= index)
+        result = either(result, case, is_valid & (high < index), is_valid & (low >= index))
     return result
 
 
-def bilinear(function: Callable[[jax.Array, jax.Array], jax.Array], x: Any, y: Any, terms: int) -> Form:
-    """A matrix product or a convolution, each of whose outputs sums at most `terms` products."""
+def bilinear(function: Callable[[jax.Array, jax.Array], jax.Array], x: Any, y: Any, lost: float) -> Form:
+    """A matrix product or a convolution. The mass takes each weight to be larger by `lost`."""
     if not isinstance(x, Form) and isinstance(y, Form):
-        return bilinear(lambda a, b: function(b, a), y, x, terms)
-    is_linear = not isinstance(y, Form)
-    x, y = settle(lift(x), 1 + terms / 1024), lift(y)
-    rows, radius = jax.vmap(function, (0, None))(x.rows, y.centre), function(x.radius, jnp.abs(y.centre))
+        return bilinear(lambda a, b: function(b, a), y, x, lost)
+    is_linear = not isinstance(y, Form) and is_float(jnp.result_type(y))
+    x, y = lift(x), lift(y)
+    weights = jnp.abs(y.centre) + lost
+    rows, radius = jax.vmap(function, (0, None))(x.rows, y.centre), function(x.radius, weights)
     if is_linear:
-        return Form(rows, radius)
-    y = settle(y, 1 + terms / 1024)
+        return Form(rows, radius, mass=function(x.size, weights))
     other = jax.vmap(function, (None, 0))(x.centre, y.rows.at[0].set(0))
-    error = function(jnp.abs(x.centre), y.radius) + function(x.spread, y.spread + reserve(y) * (1 + terms / 1024))
-    return add(Form(rows, radius), Form(other, error))
+    error = function(jnp.abs(x.centre), y.radius) + function(x.spread, y.spread)
+    return add(Form(rows, radius), Form(other, error)).replace(mass=function(x.extent, y.extent + lost))

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 
-from dpr.verification.affine import SLACK, Form, combine, reserve, spoil
+from dpr.verification.affine import SLACK, Form, combine, spoil
 
 Array = jax.Array
 
@@ -36,19 +36,26 @@ def _most(*values: Array) -> Array:
     return functools.reduce(jnp.maximum, values)
 
 
+def line(slope: Array, x: Form, below: Array, above: Array) -> Form:
+    """slope · x + [below, above]."""
+    middle = slope * x.centre
+    mass = jnp.maximum(jnp.abs(middle + below), jnp.abs(middle + above)) + jnp.abs(slope) * x.spread
+    return combine([(slope, x)], below, above).replace(mass=mass)
+
+
 def apply(curve: Curve, x: Form) -> Form:
     """f(x) - slope · x is extreme at the ends of the interval or where a tangent has that slope."""
     low, high, at_low, at_high, slope = _secant(x, curve.value)
     inner = [jnp.where(point > low, jnp.minimum(point, high), low) for point in curve.touching(slope)]
     offsets = [at_low - slope * low, at_high - slope * high, *(curve.value(point) - slope * point for point in inner)]
-    slack = SLACK * (jnp.abs(at_low) + jnp.abs(at_high)) + 2 * jnp.abs(slope) * reserve(x)
-    result = combine([(slope, x)], _least(*offsets) - slack, _most(*offsets) + slack)
+    slack = SLACK * (jnp.abs(at_low) + jnp.abs(at_high) + 2 * jnp.abs(slope) * x.size)
+    result = line(slope, x, _least(*offsets) - slack, _most(*offsets) + slack)
     values = [at_low, at_high, *([curve.value(jnp.clip(0, low, high))] if curve.turns_at_zero else [])]
     least, most = _least(*values), _most(*values)
     if not curve.is_exact:
         least, most = least - SLACK * jnp.abs(least) - 1e-300, most + SLACK * jnp.abs(most) + 1e-300
     limits = jnp.maximum(least, curve.span[0]), jnp.minimum(most, curve.span[1])
-    return spoil(Form(result.rows, result.radius, limits), curve.is_defined(low, high))
+    return spoil(result.replace(limits=limits), curve.is_defined(low, high))
 
 
 def wave(function: Callable[[Array], Array], x: Form) -> Form:
@@ -59,11 +66,10 @@ def wave(function: Callable[[Array], Array], x: Form) -> Form:
     most = jnp.minimum(jnp.maximum(at_low, at_high) + bend + SLACK, 1)
     is_narrow = bend < 1
     slope = jnp.where(is_narrow, slope, 0)
-    offset, slack = at_low - slope * low, SLACK + 2 * jnp.abs(slope) * reserve(x)
+    offset, slack = at_low - slope * low, SLACK * (1 + 2 * jnp.abs(slope) * x.size)
     below = jnp.where(is_narrow, offset + jnp.minimum(least, 0) * bend - slack, -1)
     above = jnp.where(is_narrow, offset + jnp.maximum(most, 0) * bend + slack, 1)
-    result = combine([(slope, x)], below, above)
-    return Form(result.rows, result.radius, (least, most))
+    return line(slope, x, below, above).replace(limits=(least, most))
 
 
 def _both(point: Array) -> tuple[Array, Array]:

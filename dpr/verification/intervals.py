@@ -13,10 +13,10 @@ from dpr.stl.formula import Formula
 from dpr.stl.predicates import break_ties, margin, nested, predicates, restore_ties
 from dpr.stl.semantics import prepare
 from dpr.stl.traversal import Traversal
-from dpr.verification import affine
-from dpr.verification.interpreter import Opaque, enclose
-
-Bounds = tuple[jax.Array, jax.Array]
+from dpr.verification import arithmetic
+from dpr.verification.affine import Bounds
+from dpr.verification.interpreter import enclose
+from dpr.verification.values import Opaque
 
 
 def all_predicates(formula: Formula) -> list[Formula]:
@@ -27,7 +27,7 @@ def all_predicates(formula: Formula) -> list[Formula]:
 def bounds(value: Any) -> Bounds:
     if isinstance(value, Opaque):
         raise NotImplementedError(value.reason)
-    return value.bounds if isinstance(value, affine.Form) else (jnp.asarray(value).astype(jnp.float64),) * 2
+    return arithmetic.ends(value)
 
 
 def traversal(
@@ -37,11 +37,13 @@ def traversal(
     example: Any,
     dt: float,
     is_closed: bool,
+    is_x64: bool,
 ) -> Traversal:
     """A traversal whose values are lower bounds, with ties broken.
 
     `known` has bounds at each sample for some of `all_predicates(formula)`, by position. The others are worked
     out from the bounds on the `signals`, of which `example` gives one sample's shapes and types.
+    `is_x64` is the user's setting, under which they are traced.
     """
     found: dict[Formula, Bounds] = {}
     length = len(jax.tree.leaves((dict(known), dict(signals)))[0])
@@ -61,7 +63,7 @@ def traversal(
         def value(predicate: Formula, sample: Any, inner: list[jax.Array]) -> jax.Array:
             return margin(predicate, sample, dict(zip(map(id, nested(predicate)), inner, strict=True)))
 
-        with jax.enable_x64(dtype == jnp.float64):
+        with jax.enable_x64(is_x64), jax.default_matmul_precision("highest"):
             traced = jax.make_jaxpr(value)(predicate, example, [jax.ShapeDtypeStruct((), dtype)] * len(inner))
 
         def at_sample(sample: Any, inner: Any, traced: Any = traced, predicate: Formula = predicate) -> Bounds:
@@ -69,9 +71,8 @@ def traversal(
                 (jnp.asarray(x, aval.dtype),) * 2
                 for x, aval in zip(jax.tree.leaves(predicate), traced.in_avals, strict=False)
             ]
-            (result,) = enclose(
-                traced, *zip(*constants, *(sample[name] for name in sorted(sample)), *inner, strict=True)
-            )
+            lows, highs = zip(*constants, *(sample[name] for name in sorted(sample)), *inner, strict=True)
+            (result,) = enclose(traced, lows, highs)
             return bounds(result) if isinstance(result, Opaque) else result
 
         found[predicate] = jax.vmap(at_sample)(dict(signals), inner)
@@ -87,10 +88,11 @@ def robustness_bounds(formula: Formula | str, low: Mapping[str, Any], high: Mapp
         raise InputError("low and high need the same signals and shapes, with low at most high")
     ends = {name: (x, jnp.asarray(high[name])) for name, x in low.items()}
     example = {name: jax.ShapeDtypeStruct(x.shape[1:], jnp.result_type(*ends[name])) for name, x in low.items()}
+    is_x64 = jax.config.read("jax_enable_x64")
 
     @jax.jit
     def both(ends: Any) -> Bounds:
-        lower = traversal(formula, {}, jax.tree.map(lambda x: x.astype(jnp.float64), ends), example, dt, False)
+        lower = traversal(formula, {}, jax.tree.map(lambda x: x.astype(jnp.float64), ends), example, dt, False, is_x64)
         return restore_ties(lower(formula, 0, lower.length)), -restore_ties(lower(formula, 0, lower.length, -1))
 
     with jax.enable_x64(True):

@@ -18,8 +18,10 @@ from dpr.problem import Problem
 from dpr.stl.predicates import margin, nested
 from dpr.verification import affine, intervals
 from dpr.verification.affine import Form
-from dpr.verification.interpreter import RANDOM, Interpreter, choose, is_value, scan
+from dpr.verification.interpreter import Interpreter
+from dpr.verification.loops import scan, stored
 from dpr.verification.reduction import reduce
+from dpr.verification.values import RANDOM, choose, is_value, map_forms
 
 MAX_EQUATIONS = 5000  # in a control step; compiling takes about a minute for each 2,000
 
@@ -28,7 +30,8 @@ class Traced:
     """A function of pytrees, traced in the user's precision."""
 
     def __init__(self, function: Callable[..., Any], *examples: Any) -> None:
-        self.jaxpr, self.shapes = jax.make_jaxpr(function, return_shape=True)(*examples)
+        with jax.default_matmul_precision("highest"):  # as in the rollout
+            self.jaxpr, self.shapes = jax.make_jaxpr(function, return_shape=True)(*examples)
 
     def __call__(self, interpreter: Interpreter, *args: Any) -> Any:
         results = interpreter(self.jaxpr, *jax.tree.leaves(args, is_leaf=is_value))
@@ -37,10 +40,6 @@ class Traced:
 
 def _size(jaxpr: Any) -> int:
     return sum(1 + sum(map(_size, core.jaxprs_in_params(eqn.params))) for eqn in jaxpr.eqns)
-
-
-def _map(function: Callable[[Form], Any], tree: Any) -> Any:
-    return jax.tree.map(lambda x: function(x) if isinstance(x, Form) else x, tree, is_leaf=is_value)
 
 
 def _is_finite(tree: Any) -> jax.Array:
@@ -59,7 +58,7 @@ class Reach:
     def __init__(self, problem: Problem, policy: Policy | None, free: tuple[int, ...]) -> None:
         system = self.system = problem.system
         self.free, values = free, problem.box.low
-        unpack = problem.box.unpack
+        unpack, self.is_x64 = problem.box.unpack, jax.config.read("jax_enable_x64")
         self.start = Traced(
             lambda p, v, key: rollout.start(system, p, unpack(v), key), policy, values, jax.random.key(0)
         )
@@ -92,7 +91,7 @@ class Reach:
             )
         values = self._conditions(problem, low, high)
         first = self.start(Interpreter(count), policy, values, RANDOM)
-        first = self._reduced(_map(lambda x: affine.widen(x, count), first))
+        first = self._reduced(map_forms(lambda x: affine.widen(x, count), first))
         is_due = np.arange(system.num_decisions * system.hold).reshape(-1, system.hold) < system.horizon
 
         def period(run: rollout.Run, is_due: jax.Array) -> tuple[rollout.Run, Any]:
@@ -107,10 +106,11 @@ class Reach:
             def step(now: rollout.Run, is_due: Any) -> tuple[rollout.Run, Any]:
                 interpreter = Interpreter(rows)
                 bare = now._replace(state=self._without_limits(now.state)) if self.is_large else now
-                following = self.move(interpreter, bare, action, _map(lambda x: Form(x.rows, x.radius), values))
+                following = self.move(interpreter, bare, action, affine.without_limits(values))
                 if system.horizon % system.hold:
                     following = self._unless(is_due, following, now)
-                return following, self._sample(interpreter, problem, now, following)
+                samples = self._sample(interpreter, problem, now, following)
+                return following if system.horizon == 1 else stored(following, now), samples
 
             if system.hold == 1:
                 following, samples = step(run, True)
@@ -129,7 +129,7 @@ class Reach:
             lambda xs, x: jnp.concatenate([xs.reshape(-1, *x.shape)[: system.horizon], x[None]]), samples, final
         )
         known = {i: (known[0][:, k], known[1][:, k]) for k, i in enumerate(sorted(self.observe.shapes[1]))}
-        lower = intervals.traversal(problem.spec, known, signals, self.observe.shapes[0], system.dt, True)
+        lower = intervals.traversal(problem.spec, known, signals, self.observe.shapes[0], system.dt, True, self.is_x64)
         score = lower(problem.spec, 0, 1)[0]
         parts = [*blame.sum(0), late.sum(0)]  # the state, the policy and the predicates have an equal say
         blame = jnp.zeros(len(low)).at[np.array(self.free, int)].set(sum(x / (x.sum() + 1e-300) for x in parts))
@@ -141,18 +141,18 @@ class Reach:
         generators = jnp.diag(width * (high - low) / 2)[np.array(self.free, int)]
         rows = jnp.concatenate([(start + width * (low + high) / 2)[None], generators])
         radius = 2.0**-50 * (jnp.abs(start) + jnp.abs(end))
-        return affine.within(affine.settle(Form(rows, radius, (start, end))), problem.box.low.dtype)
+        return affine.within(Form(rows, radius, (start, end)), problem.box.low.dtype)
 
     def _without_limits(self, state: Any) -> Any:
         """Intervals beside the forms add a third to the compile time, so a large plant goes without them."""
 
         def strip(shape: Any, x: Any) -> Any:
-            return Form(x.rows, x.radius) if isinstance(x, Form) and jnp.issubdtype(shape.dtype, jnp.floating) else x
+            return affine.without_limits(x) if isinstance(x, Form) and affine.is_float(shape.dtype) else x
 
         return jax.tree.map(strip, self.start.shapes.state, state)
 
     def _unless(self, is_due: Any, new: rollout.Run, old: rollout.Run) -> rollout.Run:
-        return jax.tree.map(lambda shape, *cases: choose(is_due, cases, shape.dtype), self.start.shapes, old, new)
+        return jax.tree.map(lambda shape, *cases: choose(is_due, cases, shape), self.start.shapes, old, new)
 
     def _sample(self, interpreter: Interpreter, problem: Problem, now: rollout.Run, following: rollout.Run) -> Any:
         signals, margins = self.observe(interpreter, problem.spec, now, following)
@@ -180,7 +180,7 @@ class Reach:
         states = [i for i in forms if i < len(shapes) and jnp.issubdtype(shapes[i].dtype, jnp.floating)]
         others = [i for i in forms if i not in states]
         if not states:
-            return _map(lambda x: affine.forget(x, 1 + len(self.free)), run)
+            return map_forms(lambda x: affine.forget(x, 1 + len(self.free)), run)
         parts = reduce([leaves[i] for i in states], [leaves[i] for i in others], len(self.free), self.num_rows)
         new = dict(zip(states + others, parts[0] + parts[1], strict=True))
         return jax.tree.unflatten(structure, [new.get(i, x) for i, x in enumerate(leaves)])

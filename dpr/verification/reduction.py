@@ -14,7 +14,7 @@ def reduce(states: list[Form], others: list[Form], num_inputs: int, num_rows: in
     a box along the coordinate axes grows each time the dynamics rotate it. In `others`, they join the radius.
     """
     count, first = max(len(form.rows) for form in states + others), 1 + num_inputs
-    rows = jnp.concatenate([affine.widen(form, count).rows.reshape(count, -1) for form in states], 1)
+    rows = jnp.concatenate([affine.widen(form, count).rows.reshape(count, form.radius.size) for form in states], 1)
     state = affine.name_errors(Form(rows, jnp.concatenate([form.radius.ravel() for form in states])), count)
     size, scale = rows.shape[1], state.spread[None] + 1e-300
     errors = jnp.nan_to_num(state.rows[first:] / scale, nan=0, posinf=0, neginf=0)
@@ -31,10 +31,13 @@ def reduce(states: list[Form], others: list[Form], num_inputs: int, num_rows: in
 
     def restrict(form: Form) -> Form:
         full = affine.widen(form, len(state.rows)).rows
-        loose = Form(jnp.concatenate([full[:first], full[kept], full[first + boxed]]), form.radius, form.limits)
+        loose = form.replace(rows=jnp.concatenate([full[:first], full[kept], full[first + boxed]]))
         return affine.forget(loose, num_rows - size)
 
     edges = [sum(form.radius.size for form in states[:end]) for end in range(1, len(states))]
     parts = zip(states, jnp.split(rows, edges, 1), jnp.split(radius, edges), strict=True)
-    reduced = [Form(rows.reshape(-1, *old.shape), radius.reshape(old.shape), old.limits) for old, rows, radius in parts]
+    reduced = [
+        old.replace(rows=rows.reshape(num_rows, *old.shape), radius=radius.reshape(old.shape), mass=None)
+        for old, rows, radius in parts
+    ]
     return reduced, jax.tree.map(restrict, others, is_leaf=lambda node: isinstance(node, Form))

@@ -1,4 +1,4 @@
-"""How each first-order JAX primitive acts on affine forms.
+"""How JAX's arithmetic primitives act on affine forms, rounding included. `primitives.py` says when each applies.
 
 A rule takes the equation and its operands, which are forms or exact arrays, and returns a form.
 Integers and Booleans that a cell does not decide are forms with no symbols, that is, intervals.
@@ -15,84 +15,238 @@ import numpy as np
 from jax import lax
 
 from dpr.verification import arithmetic as ar
-from dpr.verification import functions
-from dpr.verification.affine import SLACK, Form, floor_of, interval, lift, settle, spoil, widen
-from dpr.verification.functions import CURVES, power
+from dpr.verification import functions, rounding
+from dpr.verification.affine import (
+    Form,
+    align,
+    floor_of,
+    interval,
+    is_float,
+    lift,
+    outward,
+    spoil,
+    within,
+    without_limits,
+)
+from dpr.verification.functions import CURVES
+from dpr.verification.indexing import Equation, decided, rearrange
 
-Rule = Callable[..., Any]
+Apply = Callable[..., Any]
 
-MOVES = {  # primitives that only rearrange values, with how many leading operands are values (None: all)
-    **dict.fromkeys(["broadcast_in_dim", "reshape", "squeeze", "transpose", "rev", "slice", "split", "unstack"]),
-    **dict.fromkeys(["concatenate", "stack", "pad", "tile", "copy", "stop_gradient", "name", "device_put"]),
-    **{"dynamic_slice": 1, "gather": 1, "dynamic_update_slice": 2},
+_EXPONENTS = {  # for functions that are, or may become, exp(g(x)): |g|, by which a rounding of g(x) is magnified
+    **dict.fromkeys(["exp", "exp2", "expm1", "sinh", "cosh"], jnp.abs),
+    "erfc": lambda x: jnp.square(jnp.maximum(x, 0)),
 }
+_SATURATING = {"tanh", "logistic", "expm1"}  # as computed, they stay in their range; erf does not
 
 
-def rearrange(function: Callable[..., Any], *values: Any) -> Any:
-    """Apply a function that only moves, copies or sums elements to every part of some forms."""
-    forms = [lift(value) for value in values]
-    count = max(len(form.rows) for form in forms)
-    rows = jax.vmap(function)(*(widen(form, count).rows for form in forms))
-    parts = [function(*(form.radius for form in forms))]
-    if any(isinstance(value, Form) and value.limits for value in values):
-        parts += [function(*ends) for ends in zip(*(form.limits or form.bounds for form in forms), strict=True)]
-    return jax.tree.map(lambda rows, radius, *limits: Form(rows, radius, limits or None), rows, *parts)
+def _dtype(eqn: Equation) -> Any:
+    return eqn.outvars[0].aval.dtype
 
 
-def _decided(values: Any, avals: Any) -> tuple[list[Any], Any]:
-    """Integer operands as plain arrays, and whether that is all that they can be."""
-    bounds = [lift(value).bounds for value in values]
-    arrays = [
-        low.astype(a.dtype) if isinstance(v, Form) else v for v, (low, _), a in zip(values, bounds, avals, strict=True)
-    ]
-    checks = [(low == high).all() for value, (low, high) in zip(values, bounds, strict=True) if isinstance(value, Form)]
-    return arrays, functools.reduce(jnp.logical_and, checks) if checks else None
+def _bind(eqn: Equation, *args: Any) -> jax.Array:
+    return eqn.primitive.bind(*args, **eqn.params)
 
 
-def _move(eqn: Any, *args: Any) -> Any:
-    name, count = eqn.primitive.name, MOVES[eqn.primitive.name] or len(args)
-    params = {**eqn.params, "fill_value": math.nan} if name == "gather" else eqn.params
-    indices, is_decided = _decided(args[count:], [var.aval for var in eqn.invars[count:]])
-    result = rearrange(lambda *xs: eqn.primitive.bind(*xs, *indices, **params), *args[:count])
-    if is_decided is None:
-        return result
-    if name == "dynamic_update_slice" or params.get("mode") == lax.GatherScatterMode.FILL_OR_DROP:
-        return spoil(result, is_decided)
-    low, high = lift(args[0]).bounds  # an index that is not decided may pick any element
-    is_known = jnp.isfinite(high - low).all()
-    return ar.either(result, spoil(interval(low.min(), high.max()), is_known), is_decided, ~is_decided)
+def add(eqn: Equation, x: Any, y: Any) -> Form:
+    return rounding.add(x, y, _dtype(eqn))
 
 
-def _scatter(eqn: Any, operand: Any, indices: Any, updates: Any) -> Form:
-    (indices,), is_decided = _decided([indices], [eqn.invars[1].aval])
-    is_sum = eqn.primitive.name == "scatter-add"
-    if is_sum:
-        operand, updates = (_for_sum(lift(x), math.prod(lift(updates).shape)) for x in (operand, updates))
-    options = {"dimension_numbers": eqn.params["dimension_numbers"], "mode": eqn.params["mode"]}
-    scatter: Any = functools.partial(lax.scatter_add if is_sum else lax.scatter, **options)
-    result = rearrange(lambda x, new: scatter(x, indices, new), operand, updates)
-    return result if is_decided is None else spoil(result, is_decided)
+def subtract(eqn: Equation, x: Any, y: Any) -> Form:
+    return rounding.add(x, ar.negate(y), _dtype(eqn))
 
 
-def _for_sum(x: Form, terms: int) -> Form:
-    x = settle(x, 1 + terms / 1024)
-    return Form(x.rows, x.radius)
+def negate(eqn: Equation, x: Any) -> Form:
+    return lift(ar.negate(x))
 
 
-def _sum(eqn: Any, x: Any) -> Form:
+def square(eqn: Equation, x: Any) -> Form:
     x = lift(x)
-    add = functools.partial(eqn.primitive.bind, **eqn.params)
-    result = rearrange(add, _for_sum(x, math.prod(x.shape)))
+    return rounding.product(functions.apply(CURVES["square"], x), x, x, _dtype(eqn))
+
+
+def one_minus_square(eqn: Equation, x: Any) -> Form:
+    """It may be computed as (1 + x) · (1 - x), with three roundings."""
+    result = rounding.add(1.0, ar.negate(square(eqn, x)), _dtype(eqn))
+    return rounding.approximate(result, rounding.accumulated(_dtype(eqn), 3))
+
+
+def multiply(eqn: Equation, x: Any, y: Any) -> Form:
+    return square(eqn, x) if x is y else rounding.product(ar.multiply(x, y), x, y, _dtype(eqn))
+
+
+def _reciprocal(x: Any, dtype: Any) -> Any:
+    floor = floor_of(dtype)
+    if isinstance(x, Form):
+        return functions.apply(functions.power(-1, floor), x)
+    x = jnp.asarray(x).astype(jnp.float64)
+    return jnp.where(jnp.abs(x) >= floor, 1 / x, jnp.nan)  # its rounding is that of one more linear map
+
+
+def _ratio(x: Any, y: Any, dtype: Any) -> Form:
+    """x / y in real arithmetic."""
+    result = ar.multiply(x, _reciprocal(y, dtype))
+    return result.replace(limits=result.limits and outward(*result.limits))
+
+
+def divide(eqn: Equation, x: Any, y: Any) -> Form:
+    dtype = _dtype(eqn)
+    if not is_float(dtype):
+        return whole_quotient(x, y, jnp.trunc)
+    reciprocal = _reciprocal(y, dtype)
+    return rounding.quotient(ar.multiply(x, reciprocal), x, y, reciprocal, dtype)
+
+
+def whole_quotient(x: Any, y: Any, to_whole: Callable[[jax.Array], jax.Array]) -> Form:
+    """The quotient of integers, which is extreme at a corner. It is unknown if the divisor may be 0."""
+    x, y = align(x, y)
+    corners = []
+    for a in x.bounds:
+        for b in y.bounds:  # the quotient in float64 is not exact, so the remainder has the last word
+            near = jnp.round(a / b)
+            corners.append(to_whole(near + jnp.sign(a - near * b) * jnp.sign(b) / 2))
+    result = interval(functools.reduce(jnp.minimum, corners), functools.reduce(jnp.maximum, corners))
+    return spoil(result, ((y.bounds[0] > 0) | (y.bounds[1] < 0)) & (x.size < 2.0**50))
+
+
+def whole_remainder(x: Any, y: Any, to_whole: Callable[[jax.Array], jax.Array], sign: Any) -> Form:
+    """x - to_whole(x / y) · y for integers. It is smaller than y, and has the sign of the value `sign`."""
+    x, y, sign = align(x, y, sign)
+    low, high = ar.subtract(x, ar.multiply(whole_quotient(x, y, to_whole), y)).bounds
+    most = jnp.maximum(*map(jnp.abs, y.bounds)) - 1
+    low = jnp.maximum(low, jnp.where(sign.bounds[0] < 0, -most, 0))
+    return interval(low, jnp.minimum(high, jnp.where(sign.bounds[1] > 0, most, 0)))
+
+
+def remainder(eqn: Equation, x: Any, y: Any) -> Form:
+    """In floating point a remainder is exact."""
+    if not is_float(_dtype(eqn)):
+        return whole_remainder(x, y, jnp.trunc, x)
+    x, y = align(x, y)
+    result = ar.subtract(x, ar.multiply(_stepped(jnp.trunc, _ratio(x, y, _dtype(eqn))), y))
+    (x_low, x_high), (y_low, y_high) = x.bounds, y.bounds
+    most = jnp.maximum(jnp.abs(y_low), jnp.abs(y_high))
+    result = result.replace(limits=(jnp.where(x_low < 0, -most, 0), jnp.where(x_high > 0, most, 0)))
+    is_point = (x_low == x_high) & (y_low == y_high)
+    return ar.either(lax.rem(x_low, y_low), result, is_point, ~is_point)
+
+
+def _exponential_error(exponent: jax.Array, dtype: Any) -> jax.Array:
+    """The relative error of exp(g) where |g| is at most `exponent`. Beyond some size it overflows or vanishes."""
+    exponent = jnp.minimum(exponent, -math.log2(float(jnp.finfo(dtype).tiny)))
+    return rounding.tolerance(dtype) + jnp.expm1(2 * rounding.unit(dtype) * exponent)
+
+
+def _inside(form: Form, least: float, most: float) -> Form:
+    assert form.limits is not None
+    return form.replace(limits=(jnp.maximum(form.limits[0], least), jnp.minimum(form.limits[1], most)))
+
+
+def curve(eqn: Equation, x: Any) -> Form:
+    name, dtype, x = eqn.primitive.name, _dtype(eqn), lift(x)
+    result = functions.apply(CURVES[name], x)
+    if CURVES[name].is_exact:  # XLA drops the absolute value of a square
+        return result.replace(growth=x.growth)
+    error: Any = rounding.tolerance(dtype)
+    if name in _EXPONENTS:
+        error = _exponential_error(jnp.maximum(*map(_EXPONENTS[name], x.bounds)), dtype)
+    result = rounding.approximate(result, error)
+    return _inside(result, *CURVES[name].span) if name in _SATURATING else result
+
+
+def wave(eqn: Equation, x: Any) -> Form:
+    result = functions.wave(getattr(jnp, eqn.primitive.name), lift(x))
+    return _inside(rounding.approximate(result, rounding.tolerance(_dtype(eqn))), -1, 1)
+
+
+def tan(eqn: Equation, x: Any) -> Form:
+    result = _ratio(functions.wave(jnp.sin, lift(x)), functions.wave(jnp.cos, lift(x)), _dtype(eqn))
+    return rounding.approximate(result, rounding.tolerance(_dtype(eqn)))
+
+
+def _real_power(x: Form, exponent: float, dtype: Any) -> Form:
+    return functions.apply(functions.power(exponent, floor_of(dtype) if exponent < 0 else 0), x)
+
+
+def rsqrt(eqn: Equation, x: Any) -> Form:
+    return rounding.approximate(_real_power(lift(x), -0.5, _dtype(eqn)), rounding.tolerance(_dtype(eqn)))
+
+
+def integer_power(eqn: Equation, x: Any, exponent: int | None = None) -> Form:
+    """Repeated multiplication, and a division if the exponent is negative."""
+    x, dtype, exponent = lift(x), _dtype(eqn), eqn.params["y"] if exponent is None else exponent
+    if exponent in (0, 1):
+        return x if exponent else lift(jnp.ones(x.shape))
+    if exponent == 2:
+        return square(eqn, x)
+    if not is_float(dtype):
+        return _real_power(x, exponent, dtype)
+    result, error = _real_power(x, exponent, dtype), rounding.accumulated(dtype, abs(exponent))
+    growth = rounding.growth_of(x) ** abs(exponent)
+    if exponent < 0:
+        growth, error = jnp.maximum(growth * result.size, 1), 2 * error + rounding.tolerance(dtype)
+    is_regrouped = exponent < 0 or (x.growth is not None and x.growth > 0)
+    return rounding.approximate(rounding.regrouped(result, growth, is_regrouped, dtype), error)
+
+
+def power(eqn: Equation, x: Any, y: Any) -> Form:
+    """`y` is a Python number if it is known while tracing. Otherwise x has to be positive."""
+    x, dtype = lift(x), _dtype(eqn)
+    if isinstance(y, float) and y.is_integer():
+        return rounding.approximate(integer_power(eqn, x, int(y)), rounding.tolerance(dtype))
+    if isinstance(y, float):
+        result = _real_power(x, y, dtype)
+        exponent = abs(y) * jnp.maximum(*(jnp.abs(jnp.log(end)) for end in x.bounds))
+    else:
+        logarithm = ar.multiply(functions.apply(CURVES["log"], x), y)
+        result, exponent = functions.apply(CURVES["exp"], logarithm), logarithm.size
+    return rounding.approximate(result, _exponential_error(exponent, dtype))
+
+
+def atan2(eqn: Equation, y: Any, x: Any) -> Form:
+    """By whichever of the right, upper, lower and left half-planes holds the whole cell."""
+    y, x = align(y, x)
+    over_x, over_y = (functions.apply(CURVES["atan"], _ratio(a, b, _dtype(eqn))) for a, b in ((y, x), (x, y)))
+    (x_low, x_high), (y_low, y_high) = x.bounds, y.bounds
+    half_turn = jnp.full(over_x.shape, 3.1415928)
+    anywhere = spoil(interval(-half_turn, half_turn), jnp.isfinite(x_high + y_high))
+    floor = floor_of(_dtype(eqn))
+    is_clear, is_right = (y_low > floor) | (y_high < -floor), x_low > floor
+    sideways = ar.either(ar.subtract(jnp.sign(y_low) * (math.pi / 2), over_y), anywhere, is_clear, ~is_clear)
+    return rounding.approximate(ar.either(over_x, sideways, is_right, ~is_right), rounding.tolerance(_dtype(eqn)))
+
+
+def maximum(eqn: Equation, x: Any, y: Any) -> Form:
+    return ar.maximum(x, y, _dtype(eqn))
+
+
+def minimum(eqn: Equation, x: Any, y: Any) -> Form:
+    return ar.minimum(x, y, _dtype(eqn))
+
+
+def clamp(eqn: Equation, low: Any, x: Any, high: Any) -> Form:
+    return minimum(eqn, maximum(eqn, x, low), high)
+
+
+def total(eqn: Equation, x: Any) -> Form:
+    """`reduce_sum` and `cumsum`."""
+    x, dtype, add_up = lift(x), _dtype(eqn), functools.partial(_bind, eqn)
+    count = math.prod(x.shape[axis] for axis in eqn.params.get("axes", [eqn.params.get("axis")]))
+    result = rounding.summed(rearrange(add_up, without_limits(x)), count, dtype)
     if x.limits is None:
         return result
-    (low, high), slack = x.limits, SLACK * (1 + math.prod(x.shape) / 1024)
-    return Form(result.rows, result.radius, (add(low - slack * jnp.abs(low)), add(high + slack * jnp.abs(high))))
+    low, high = map(add_up, outward(x.limits[0], x.limits[1], rounding.accumulated(dtype, count)))
+    if not is_float(dtype):
+        return result.replace(limits=(low, high))
+    signs = -add_up(jnp.maximum(-x.limits[0], 0)), add_up(jnp.maximum(x.limits[1], 0))
+    terms = result.size if x.terms is None else result.size + add_up(x.terms)
+    return result.replace(limits=rounding.padded((low, high), count * floor_of(dtype), signs), terms=terms)
 
 
-def _fold(combine: Rule) -> Rule:
+def fold(combine: Apply) -> Apply:
     """A reduction, by combining halves."""
 
-    def rule(eqn: Any, x: Any) -> Form:
+    def rule(eqn: Equation, x: Any) -> Form:
         axes, shape = eqn.params["axes"], eqn.outvars[0].aval.shape
         x = rearrange(lambda v: jnp.moveaxis(v, axes, range(len(axes))).reshape(-1, *shape), x)
         while (size := x.shape[0]) > 1:
@@ -103,156 +257,110 @@ def _fold(combine: Rule) -> Rule:
     return rule
 
 
-def _arg_extreme(eqn: Any, x: Any) -> Form:
+def factor(eqn: Equation, x: Form, y: Form) -> Form:
+    """One step of a product whose order is up to XLA."""
+    return within(multiply(eqn, x.replace(growth=rounding.growth_of(x)), y), _dtype(eqn))
+
+
+def arg_extreme(eqn: Equation, x: Any) -> Form:
     """The range of the indices that no other element is sure to beat."""
     x = rearrange(
         lambda v: jnp.moveaxis(v, eqn.params["axes"][0], -1), x if eqn.primitive.name == "argmax" else ar.negate(x)
     )
     lead = ar.subtract(*rearrange(lambda v: (v[..., :, None], v[..., None, :]), x)).bounds[1]
-    is_possible = ~(lead < 0).any(-1) | jnp.isnan(lead).any((-1, -2))[..., None]
+    is_earlier = np.tri(x.shape[-1], k=-1, dtype=bool).reshape((1,) * (lead.ndim - 2) + lead.shape[-2:])
+    is_beaten = (lead < 0) | ((lead <= 0) & is_earlier)  # the first of equals wins
+    is_possible = ~is_beaten.any(-1) | jnp.isnan(lead).any((-1, -2))[..., None]
     first, last = jnp.argmax(is_possible, -1), x.shape[-1] - 1 - jnp.argmax(is_possible[..., ::-1], -1)
     return interval(first.astype(jnp.float64), last.astype(jnp.float64))
 
 
-def _monotone(function: Callable[[jax.Array], jax.Array], x: Any) -> Form:
-    """A step function that never falls."""
+def _stepped(function: Callable[[jax.Array], jax.Array], x: Any) -> Form:
     return interval(*map(function, lift(x).bounds))
 
 
-def _dtype(eqn: Any) -> Any:
-    return eqn.outvars[0].aval.dtype
+def step(eqn: Equation, x: Any) -> Form:
+    """A step function that never falls. Its operand may have excess precision, so its result may be rounded."""
+    return rounding.rounded(_stepped(functools.partial(_bind, eqn), x), _dtype(eqn))
 
 
-def _reciprocal(eqn: Any, x: Any) -> Any:
-    floor = floor_of(_dtype(eqn))
-    if isinstance(x, Form):
-        return functions.apply(power(-1, floor), x)
-    x = jnp.asarray(x).astype(jnp.float64)
-    return jnp.where(jnp.abs(x) >= floor, 1 / x, jnp.nan)  # its rounding is that of one more linear map
-
-
-def _divide(eqn: Any, x: Any, y: Any) -> Form:
-    return ar.multiply(x, _reciprocal(eqn, y))
-
-
-def _power(eqn: Any, x: Any, y: Any = None) -> Any:
-    literal = getattr(eqn.invars[-1], "val", None)
-    exponent = eqn.params["y"] if y is None else None if literal is None or np.ndim(literal) else float(
-        np.asarray(literal, eqn.invars[-1].aval.dtype))  # fmt: skip
-    if exponent is None:
-        return functions.apply(CURVES["exp"], ar.multiply(functions.apply(CURVES["log"], lift(x)), y))
-    if exponent in (0, 1):
-        return lift(x if exponent else jnp.ones(eqn.outvars[0].aval.shape))
-    return functions.apply(power(exponent, floor_of(_dtype(eqn)) if exponent < 0 else 0), lift(x))
-
-
-def _atan2(eqn: Any, y: Any, x: Any) -> Form:
-    """By whichever of the right, upper, lower and left half-planes holds the whole cell."""
-    over_x, over_y = (functions.apply(CURVES["atan"], _divide(eqn, a, b)) for a, b in ((y, x), (x, y)))
-    (x_low, x_high), (y_low, y_high) = lift(x).bounds, lift(y).bounds
-    half_turn = jnp.full(over_x.shape, 3.1415928)
-    anywhere = spoil(interval(-half_turn, half_turn), jnp.isfinite(x_high + y_high))
-    is_clear, is_right = (y_low > 0) | (y_high < 0), x_low > 0
-    sideways = ar.either(ar.subtract(jnp.sign(y_low) * (math.pi / 2), over_y), anywhere, is_clear, ~is_clear)
-    return ar.either(over_x, sideways, is_right, ~is_right)
-
-
-def _convert(eqn: Any, x: Any) -> Form:
+def convert(eqn: Equation, x: Any) -> Form:
     old, new = eqn.invars[0].aval.dtype, _dtype(eqn)
-    if new == bool and old != bool:
+    if is_float(new):
+        return rounding.cast(x, old, new)
+    if new == bool:
         return ar.compare("ne", x, 0.0)
-    if jnp.issubdtype(new, jnp.integer):
-        return _monotone(jnp.trunc, x)
-    return lift(x)
+    if not is_float(old):
+        return lift(x)
+    whole = _stepped(jnp.trunc, x)  # out of range, the result is up to the device: it does not wrap around
+    return spoil(whole, (whole.bounds[0] >= float(jnp.iinfo(new).min)) & (whole.bounds[1] <= float(jnp.iinfo(new).max)))
 
 
-def _compare(eqn: Any, x: Any, y: Any) -> Form:
+def compare(eqn: Equation, x: Any, y: Any) -> Form:
     if x is y:  # a test for NaN
         x, y = spoil(lift(jnp.zeros(lift(x).shape)), ~jnp.isnan(lift(x).radius)), 0.0
     return ar.compare(eqn.primitive.name, x, y)
 
 
-def _logic(function: Callable[..., jax.Array]) -> Rule:
-    """A monotone function of Booleans."""
-
-    def rule(eqn: Any, *args: Any) -> Form:
-        ends = [(low > 0, ~(high < 1)) for low, high in (lift(arg).bounds for arg in args)]
-        surely, possibly = (function(eqn, *side) for side in zip(*ends, strict=True))
-        return ar.truth(surely, ~possibly)
-
-    return rule
+def compare_in_total_order(eqn: Equation, x: Any, y: Any) -> Form:
+    """As in sorting, where -0 comes before +0."""
+    (x_low, x_high), (y_low, y_high) = (form.bounds for form in align(x, y))
+    is_clear = (x_low > 0) | (x_high < 0) | (y_low > 0) | (y_high < 0)
+    return spoil(ar.compare(eqn.primitive.name.removesuffix("_to"), x, y), is_clear)
 
 
-def _bilinear(eqn: Any, x: Any, y: Any) -> Form:
+def is_finite(eqn: Equation, x: Any) -> Form:
+    return ar.truth(jnp.isfinite(lift(x).radius), jnp.zeros(lift(x).shape, bool))
+
+
+def select(eqn: Equation, *args: Any) -> Form:
+    return ar.select(*args)
+
+
+def on_decided(eqn: Equation, *args: Any) -> Form:
+    """An operation on integers, where the cell decides them."""
+    arrays, is_decided = decided(args, eqn.invars)
+    return spoil(lift(_bind(eqn, *arrays)), is_decided)
+
+
+def logic(eqn: Equation, *args: Any) -> Form:
+    """On Booleans, all but `not` and `xor` are monotone. On integers these work bit by bit."""
+    if _dtype(eqn) != bool:
+        return on_decided(eqn, *args)
+    if eqn.primitive.name in ("not", "xor"):
+        return ar.compare("ne", *(*args, 1.0)[:2])
+    ends = [(low > 0, ~(high < 1)) for low, high in map(ar.ends, args)]
+    surely, possibly = (_bind(eqn, *side) for side in zip(*ends, strict=True))
+    return ar.truth(surely, ~possibly)
+
+
+def platform_index(eqn: Equation) -> Form:
+    """A proof covers every platform."""
+    return interval(jnp.zeros(()), jnp.asarray(len(eqn.params["platforms"]) - 1.0))
+
+
+def _num_products(eqn: Equation) -> int:
+    """How many products are summed into one element of a matrix product or a convolution."""
+    shape, numbers = eqn.invars[1].aval.shape, eqn.params["dimension_numbers"]
+    if eqn.primitive.name == "dot_general":
+        return math.prod(shape[axis] for axis in numbers[0][1])
+    return math.prod(shape) // shape[numbers.rhs_spec[0]]
+
+
+def bilinear(eqn: Equation, x: Any, y: Any) -> Form:
+    """Operands may first be rounded to the result's type and, below the highest precision, to bfloat16."""
     options = {**eqn.params, "preferred_element_type": np.dtype(np.float64), "precision": None}
-    terms = min(math.prod(var.aval.shape) for var in eqn.invars)
-    return ar.bilinear(functools.partial(eqn.primitive.bind, **options), x, y, terms)
-
-
-def on_decided(eqn: Any, *args: Any) -> Form:
-    """Any operation on integers, where the cell decides them."""
-    arrays, is_decided = _decided(args, [var.aval for var in eqn.invars])
-    return spoil(lift(eqn.primitive.bind(*arrays, **eqn.params)), is_decided)
-
-
-def _bind(eqn: Any, *args: Any) -> jax.Array:
-    return eqn.primitive.bind(*args, **eqn.params)
-
-
-def _maximum(eqn: Any, x: Any, y: Any) -> Form:
-    return ar.maximum(x, y, _dtype(eqn))
-
-
-def _minimum(eqn: Any, x: Any, y: Any) -> Form:
-    return ar.minimum(x, y, _dtype(eqn))
-
-
-RULES: dict[str, Rule] = {
-    **dict.fromkeys(MOVES, _move),
-    **dict.fromkeys(["scatter", "scatter-add"], _scatter),
-    **dict.fromkeys(["reduce_sum", "cumsum"], _sum),
-    **dict.fromkeys(["argmax", "argmin"], _arg_extreme),
-    **dict.fromkeys(["lt", "le", "gt", "ge", "eq", "ne"], _compare),
-    **dict.fromkeys(["dot_general", "conv_general_dilated"], _bilinear),
-    **dict.fromkeys(["add", "add_any"], lambda eqn, x, y: ar.add(x, y)),
-    **dict.fromkeys(["pow", "integer_pow"], _power),
-    **{name: lambda eqn, x: functions.apply(CURVES[eqn.primitive.name], lift(x)) for name in CURVES},
-    **{name: lambda eqn, x: _monotone(functools.partial(_bind, eqn), x) for name in ("floor", "ceil", "round", "sign")},
-    "sub": lambda eqn, x, y: ar.subtract(x, y),
-    "neg": lambda eqn, x: lift(ar.negate(x)),
-    "mul": lambda eqn, x, y: functions.apply(CURVES["square"], lift(x)) if x is y else ar.multiply(x, y),
-    "one_minus_square": lambda eqn, x: ar.subtract(1.0, functions.apply(CURVES["square"], lift(x))),
-    "max": _maximum,
-    "min": _minimum,
-    "clamp": lambda eqn, low, x, high: _minimum(eqn, _maximum(eqn, x, low), high),
-    "reduce_max": _fold(_maximum),
-    "reduce_min": _fold(_minimum),
-    "reduce_prod": _fold(lambda eqn, x, y: ar.multiply(x, y)),
-    "sin": lambda eqn, x: functions.wave(jnp.sin, lift(x)),
-    "cos": lambda eqn, x: functions.wave(jnp.cos, lift(x)),
-    "tan": lambda eqn, x: _divide(eqn, functions.wave(jnp.sin, lift(x)), functions.wave(jnp.cos, lift(x))),
-    "atan2": _atan2,
-    "rsqrt": lambda eqn, x: functions.apply(power(-0.5, floor_of(_dtype(eqn))), lift(x)),
-    "is_finite": lambda eqn, x: ar.truth(jnp.isfinite(lift(x).radius), jnp.zeros(lift(x).shape, bool)),
-    "select_n": lambda eqn, *args: ar.select(*args),
-    "convert_element_type": _convert,
-}
-REAL_RULES: dict[str, Rule] = {
-    "div": _divide,
-    "rem": lambda eqn, x, y: ar.subtract(x, ar.multiply(_monotone(jnp.trunc, _divide(eqn, x, y)), y)),
-}
-BOOLEAN_RULES: dict[str, Rule] = {
-    **dict.fromkeys(["and", "or", "reduce_and", "reduce_or"], _logic(_bind)),
-    "not": lambda eqn, x: ar.compare("eq", x, 0.0),
-    "xor": lambda eqn, x, y: ar.compare("ne", x, y),
-}
-
-
-def find(eqn: Any) -> Rule | None:
-    name, dtype = eqn.primitive.name, _dtype(eqn)
-    if any(jnp.issubdtype(var.aval.dtype, jnp.complexfloating) for var in [*eqn.invars, *eqn.outvars]):
-        return None
-    special = BOOLEAN_RULES if dtype == bool else REAL_RULES if jnp.issubdtype(dtype, jnp.floating) else {}
-    is_integer = not any(jnp.issubdtype(var.aval.dtype, jnp.floating) for var in [*eqn.invars, *eqn.outvars])
-    fallback = on_decided if is_integer and not eqn.primitive.multiple_results else None
-    return special.get(name) or RULES.get(name) or fallback
+    function, dtype, count = functools.partial(eqn.primitive.bind, **options), _dtype(eqn), _num_products(eqn)
+    if not is_float(dtype):
+        return rounding.summed(ar.bilinear(function, x, y, 0), count, dtype)
+    types = [var.aval.dtype for var in eqn.invars]
+    x, y = (
+        value if rounding.holds(dtype, old) else within(rounding.cast(value, old, dtype), dtype)
+        for value, old in zip((x, y), types, strict=True)
+    )
+    # A weight that is flushed to 0 is covered by the rounding of a slightly larger one.
+    result = ar.bilinear(function, x, y, floor_of(dtype) / rounding.accumulated(dtype, count + 1))
+    is_highest = eqn.params["precision"] == (lax.Precision.HIGHEST,) * 2
+    if not is_highest and np.float32 in (*types, dtype):
+        result = rounding.approximate(result, rounding.accumulated(jnp.bfloat16, 2))
+    return rounding.summed(result, count + 1, dtype)

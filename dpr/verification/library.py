@@ -1,0 +1,165 @@
+"""Functions of `jax.numpy` that are bounded as a whole, because their steps one by one would lose too much.
+
+A call is recognised by its program, which has to be the very one that the function traces to, not by its name.
+"""
+
+import functools
+import itertools
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from dpr.verification import affine, arithmetic, functions, primitives, rounding, rules
+from dpr.verification.affine import Form, is_float, lift
+from dpr.verification.indexing import Equation, rearrange
+from dpr.verification.values import first_opaque, is_concrete
+
+_MAX_PAIRS = 2**20  # of a point and a knot
+
+Candidate = tuple[Callable[..., jax.Array], Callable[..., Form]]
+"""A function of `jax.numpy` with its static arguments fixed, and its rule, which takes the result's type first."""
+
+
+def _least(values: jax.Array, is_counted: jax.Array) -> jax.Array:
+    return jnp.where(is_counted, values, jnp.inf).min(1)
+
+
+def _most(values: jax.Array, is_counted: jax.Array) -> jax.Array:
+    return jnp.where(is_counted, values, -jnp.inf).max(1)
+
+
+def _polyline(dtype: Any, x: Form, xp: Form, fp: Form) -> Form:
+    """The line through the table's centres, between its secant and the knots that stray farthest from that.
+
+    To move the knots is to move x by as much. The table's symbols count with their weights at the middle of x.
+    """
+    knots, heights, unit = xp.centre, fp.centre, rounding.unit(dtype) + affine.SLACK
+    shift = xp.spread.max() + 2 * unit * (x.size + xp.size.max()) + affine.floor_of(dtype)
+    x = affine.without_limits(x.replace(radius=x.radius + shift))
+    low, high = x.bounds
+    gaps = jnp.diff(knots)
+
+    def weights(points: jax.Array) -> jax.Array:
+        """[points, knots] The part that each knot has in the value at each point."""
+        passed = jnp.clip((points[:, None] - knots[None, :-1]) / gaps[None], 0, 1)
+        return -jnp.diff(passed, axis=1, prepend=1.0, append=0.0)
+
+    at_low, at_middle, at_high = weights(low), weights(x.centre), weights(high)
+    is_inside = (low[:, None] <= knots[None]) & (knots[None] <= high[:, None])
+    is_used = is_inside | (at_low > 0) | (at_high > 0)
+    first, last = ((part * heights[None]).sum(1) for part in (at_low, at_high))
+    slope = (last - first) / (high - low)
+    offsets = jnp.concatenate(
+        [heights[None] - slope[:, None] * knots[None], (first - slope * low)[:, None], (last - slope * high)[:, None]],
+        1,
+    )
+    is_corner = jnp.pad(is_inside, [(0, 0), (0, 2)], constant_values=True)
+
+    # A run takes two differences, a quotient, a product and a sum, of numbers no larger than twice the heights.
+    size, spread = _most(fp.size[None], is_used), _most(fp.spread[None], is_used)
+    flushed = 8 * affine.floor_of(dtype) * (1 + size) * (1 + 1 / gaps.min())
+    error = (2 * rounding.tolerance(dtype) + 12 * unit) * size + flushed + affine.SLACK * jnp.abs(slope) * x.size
+    drift = 2 * jnp.minimum((high - low) / gaps.min(), 1) * spread
+    below, above = _least(offsets, is_corner) - error - drift, _most(offsets, is_corner) + error + drift
+    table = Form(fp.rows.at[0].set(0) @ at_middle.T, at_middle @ fp.radius, mass=spread)
+    result = arithmetic.add(functions.line(slope, x, below, above), table)
+
+    least = jnp.minimum(jnp.minimum(first, last), _least(heights[None], is_inside)) - spread - error
+    most = jnp.maximum(jnp.maximum(first, last), _most(heights[None], is_inside)) + spread + error
+    # `interp` treats knots that are closer than this as one.
+    is_increasing = (gaps > 2 * xp.spread.max() + 2 * float(np.spacing(jnp.finfo(dtype).eps))).all()
+    fits = 4 * (1 + xp.size.max()) * (1 + size) * (1 + 1 / gaps.min()) < float(jnp.finfo(dtype).max)
+    result = result.replace(limits=(least, most), mass=result.size + size, terms=size)
+    return affine.spoil(result, is_increasing & fits & jnp.isfinite(fp.spread).all())
+
+
+def _interp(sides: Sequence[bool], dtype: Any, x: Any, xp: Any, fp: Any, *beyond: Any) -> Form:
+    """`sides` says whether there is a value of its own to the left of the table, and to the right."""
+    x, xp = lift(x), lift(xp)
+    result = _polyline(dtype, rearrange(jnp.ravel, x), xp, lift(fp))
+    result = rearrange(lambda part: part.reshape(x.shape), result)
+    for (op, end), value in zip(itertools.compress([("lt", 0), ("gt", -1)], sides), beyond, strict=True):
+        knot = rearrange(lambda part, end=end: part[end], xp)
+        result = arithmetic.select(arithmetic.compare(op, x, knot), result, value)
+    return result
+
+
+def _searchsorted(side: str, dtype: Any, table: Any, x: Any) -> Form:
+    """In a sorted table, the place of x is the number of entries before it."""
+    table, x = lift(table), lift(x)
+    is_before = arithmetic.compare("lt" if side == "left" else "le", table, rearrange(lambda v: v[..., None], x))
+    count = affine.interval(*(end.sum(-1) for end in is_before.bounds))
+    low, high = table.bounds
+    return affine.spoil(count, (high[:-1] <= low[1:]).all() & jnp.isfinite(table.radius).all())
+
+
+def _floor_divide(dtype: Any, x: Any, y: Any) -> Form:
+    return rules.whole_quotient(x, y, jnp.floor)
+
+
+def _remainder(dtype: Any, x: Any, y: Any) -> Form:
+    return rules.whole_remainder(x, y, jnp.floor, y)
+
+
+def _interp_with(sides: Sequence[bool], x: Any, xp: Any, fp: Any, *beyond: Any) -> jax.Array:
+    return jnp.interp(x, xp, fp, **dict(zip(itertools.compress(["left", "right"], sides), beyond, strict=True)))
+
+
+def _candidates(name: str, avals: Sequence[Any], result: Any) -> Iterator[Candidate]:
+    """The functions that a call of this name and these types may be, if the rule handles those types.
+
+    An operand of another type is converted first, which the rules know nothing of, unless that changes no value.
+    """
+    ranks, types = [aval.ndim for aval in avals], [aval.dtype for aval in avals]
+    if name == "_interp" and ranks[1:3] == [1, 1] and 1 < avals[1].size <= _MAX_PAIRS / max(avals[0].size, 1):
+        # Whole numbers are rounded on the way in, which is within the error that the rule allows for its operands.
+        is_uniform = result.dtype in types[:2] and all(t == result.dtype or not is_float(t) for t in types)
+        for sides in itertools.product([False, True], repeat=2):
+            if is_uniform and sum(sides) == len(avals) - 3 and not any(ranks[3:]) and result.dtype.itemsize > 2:
+                yield functools.partial(_interp_with, sides), functools.partial(_interp, sides)
+    if name == "searchsorted" and len(avals) == 2 and ranks[0] == 1 and types[0] == types[1]:
+        for side, method in itertools.product(["left", "right"], ["scan", "scan_unrolled", "sort", "compare_all"]):
+            if avals[0].size * avals[1].size <= _MAX_PAIRS:
+                yield (
+                    functools.partial(jnp.searchsorted, side=side, method=method),
+                    functools.partial(_searchsorted, side),
+                )
+    if len(avals) == 2 and {result.dtype, *types} <= primitives.INTEGERS and name in ("floor_divide", "remainder"):
+        rule = _floor_divide if name == "floor_divide" else _remainder
+        yield getattr(jnp, name), lambda dtype, *xs: rule(dtype, *(affine.within(lift(x), dtype) for x in xs))
+
+
+@functools.lru_cache(256)
+def _recognise(name: str, closed: Any) -> Callable[..., Form] | None:
+    """The rule for this program, jitted. The program does not say whether it was traced with 64-bit types."""
+    avals = [*closed.in_avals, *closed.out_avals]
+    if len(closed.out_avals) != 1 or closed.consts or not all(primitives.is_supported(a) and a.size for a in avals):
+        return None
+    shapes = [jax.ShapeDtypeStruct(aval.shape, aval.dtype, weak_type=aval.weak_type) for aval in avals[:-1]]
+    modes = [True] if any(aval.dtype.itemsize == 8 for aval in avals) else [False, True]
+    for (function, rule), is_x64 in itertools.product(_candidates(name, avals[:-1], avals[-1]), modes):
+        with jax.enable_x64(is_x64), jax.numpy_rank_promotion("allow"):
+            calls = jax.make_jaxpr(function)(*shapes).eqns
+        if len(calls) == 1 and str(calls[0].params.get("jaxpr")) == str(closed):
+            return jax.jit(functools.partial(_finished, rule, avals[-1]))
+    return None
+
+
+def _finished(rule: Callable[..., Form], aval: Any, *args: Any) -> Form:
+    result = rule(aval.dtype, *args)
+    return affine.within(affine.widen(result, len(result.rows), aval.shape), aval.dtype)
+
+
+def apply(eqn: Equation, args: Sequence[Any]) -> Form | None:
+    """The result of a jitted call, if it is one of these functions and an operand is not exact."""
+    name = eqn.params["name"]
+    if first_opaque(args) or not any(isinstance(arg, Form) for arg in args):
+        return None
+    has_knots = name == "_interp" and len(args) > 2 and is_concrete(args[1]) and np.ndim(args[1]) == 1
+    if has_knots and not (np.diff(np.asarray(args[1], float)) > 0).all():
+        return None  # a table with jumps is read step by step
+    rule = _recognise(name, eqn.params["jaxpr"])
+    return None if rule is None else rule(*args)
