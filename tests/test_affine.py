@@ -50,7 +50,7 @@ PROGRAMS = {
     "clamp": lambda x: lax.clamp(-1.0, x, x[0]) + jnp.clip(x, -jnp.inf, 0.5),
     "where": lambda x: jnp.where((x > 0) & ~(x[0] > 1) | ((x < -2) ^ (x[1] < 0)), x + 1, -2 * x),
     "any and all": lambda x: (x > 0).any() * 2.0 + (x > 0).all() + x[0].astype(bool),
-    "integers": lambda x: (x.astype(int) * 3 + 1) // 2 % 5 + (x > 0).astype(int),
+    "integers": lambda x: (jnp.clip(x, -1e6, 1e6).astype(int) * 3 + 1) // 2 % 5 + (x > 0).astype(int),
     "matrix": lambda x: MATRIX @ x + x @ MATRIX + jnp.outer(x, x) @ x,
     "network": lambda x: MATRIX @ jax.nn.relu(jnp.tanh(x @ MATRIX) @ MATRIX.T),
     "convolution": lambda x: jnp.convolve(x, MATRIX[0, :2]),

@@ -209,9 +209,11 @@ def atan2(eqn: Equation, y: Any, x: Any) -> Form:
     over_x, over_y = (functions.apply(CURVES["atan"], _ratio(a, b, _dtype(eqn))) for a, b in ((y, x), (x, y)))
     (x_low, x_high), (y_low, y_high) = x.bounds, y.bounds
     half_turn = jnp.full(over_x.shape, 3.1415928)
-    anywhere = spoil(interval(-half_turn, half_turn), jnp.isfinite(x_high + y_high))
     floor = floor_of(_dtype(eqn))
     is_clear, is_right = (y_low > floor) | (y_high < -floor), x_low > floor
+    # On a CPU the angle of two subnormal numbers is NaN.
+    is_origin = (x_low == 0) & (x_high == 0) & (y_low == 0) & (y_high == 0)
+    anywhere = spoil(interval(-half_turn, half_turn), ((x_high < -floor) | is_origin) & jnp.isfinite(y_high))
     sideways = ar.either(ar.subtract(jnp.sign(y_low) * (math.pi / 2), over_y), anywhere, is_clear, ~is_clear)
     return rounding.approximate(ar.either(over_x, sideways, is_right, ~is_right), rounding.tolerance(_dtype(eqn)))
 
@@ -360,6 +362,8 @@ def bilinear(eqn: Equation, x: Any, y: Any) -> Form:
     )
     # A weight that is flushed to 0 is covered by the rounding of a slightly larger one.
     result = ar.bilinear(function, x, y, floor_of(dtype) / rounding.accumulated(dtype, count + 1))
+    if eqn.primitive.name == "conv_general_dilated":  # the padding's zeros are multiplied by the kernel too
+        result = spoil(result, jnp.isfinite(lift(y).spread).all())
     is_highest = eqn.params["precision"] == (lax.Precision.HIGHEST,) * 2
     if not is_highest and np.float32 in (*types, dtype):
         result = rounding.approximate(result, rounding.accumulated(jnp.bfloat16, 2))
