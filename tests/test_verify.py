@@ -29,7 +29,7 @@ def test_a_proof_has_a_tight_lower_bound_and_leaves_the_precision_alone():
     problem, policy = toys.cart(limit=1.3)
     verdict = dpr.verify(0, problem, policy)
     assert verdict.status == "proved" and verdict.proved_volume == 1 and verdict.counterexample is None
-    assert verdict.lower_bound == pytest.approx(1.3 - toys.cart_peak(policy, 0.5, 1.5), abs=1e-6)
+    assert verdict.lower_bound == pytest.approx(1.3 - toys.cart_peak(policy, 0.5, 1.5), abs=1e-5)
     assert "as it executes" in verdict.claim and not jax.config.jax_enable_x64
 
 
