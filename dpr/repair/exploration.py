@@ -12,7 +12,7 @@ import jax.numpy as jnp
 from dpr import batch
 from dpr.policy.policy import Policy
 from dpr.problem import System
-from dpr.repair.scales import flatten
+from dpr.repair.scales import flatten, moments, root
 from dpr.rollout import Trace, rollout
 
 MAX_STEPS = 2**15  # decisions that an update learns from: more cost far more than the rollouts themselves
@@ -60,6 +60,18 @@ class Steps(NamedTuple):
 def is_categorical(raw: Any, action: Any) -> bool:
     """Whether the raw outputs are logits. Both arguments have the same leading axes."""
     return not jnp.issubdtype(action.dtype, jnp.inexact) and raw.size > action.size
+
+
+def logit_scale(logits: jax.Array, mask: jax.Array) -> jax.Array:
+    """The unit of the temperature, shaped as one decision's logits, from those [M, ...] that `mask` [M] marks.
+
+    Each of several branches has its own, which includes the lead of its usual choice. Otherwise a branch that
+    is sure of itself would never try another choice, while the rest do all the exploring.
+    """
+    mean, spread = moments(logits - logits.mean(-1, keepdims=True), mask)
+    if spread.size == spread.shape[-1]:
+        return jnp.full_like(spread, spread.mean())
+    return jnp.broadcast_to(root((mean**2 + spread**2).mean(-1, keepdims=True)), spread.shape)
 
 
 def features(obs: Any, action: jax.Array, num_choices: int) -> jax.Array:

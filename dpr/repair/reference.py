@@ -10,7 +10,7 @@ from dpr import batch, ending
 from dpr.config import Config
 from dpr.policy.policy import Policy
 from dpr.problem import Problem
-from dpr.repair.exploration import features, is_categorical
+from dpr.repair.exploration import features, is_categorical, logit_scale
 from dpr.repair.policy_step import Anchor
 from dpr.repair.scales import Scales, moments, root, score_units
 from dpr.rollout import Outcome, ceiling, judge, rollout
@@ -70,10 +70,9 @@ def measure(key: jax.Array, problem: Problem, policy: Policy, config: Config) ->
     num_choices = raw.shape[-1] if is_categorical(raw, action) else 0
     is_finite, is_safe = ~jnp.isneginf(outcome.score), outcome.score > 0
     is_typical = jnp.repeat(is_inside & is_finite, _STATES_PER_RUN)
-    spread = moments(raw - raw.mean(-1, keepdims=True) if num_choices else raw, is_typical).spread
     scales = Scales(
         features=moments(jax.vmap(lambda o, a: features(o, a, num_choices))(obs, action), is_typical),
-        raw=jnp.full_like(spread, spread.mean()) if num_choices else spread,
+        raw=logit_scale(raw, is_typical) if num_choices else moments(raw, is_typical).spread,
         score=score_units(outcome.scores[:count]),
         total=_spread(outcome.total, is_inside & is_finite),
     )
