@@ -71,6 +71,7 @@ def test_the_deterministic_action_is_chosen(body, outputs, action, tmp_path):
         ("h = MatMul(x, W) a = MatMul(h, F)", "h a"),
         ("value = MatMul(x, V) log_prob = MatMul(x, A)", "value log_prob"),
         ("mu = MatMul(x, W) e = RandomNormalLike(mu) s = Add(mu, e) action = Tanh(s)", "action mu"),
+        ("mu = MatMul(x, W) e = RandomNormalLike(mu) s = Add(mu, e) action = Tanh(s)", "mu action"),
     ],
 )
 def test_a_doubt_about_the_action_lists_the_outputs(body, outputs, tmp_path):
@@ -136,6 +137,29 @@ def test_each_discrete_branch_has_a_row_of_logits(tmp_path):
     assert raw.tolist() == [[1, 0, 1], [1, 0, 0]] and head(raw).tolist() == head(raw + 0).tolist() == [0, 0]
     for favoured, action in [((1, 2), [1, 2]), ((2, 1), [0, 1])]:
         assert head(raw + 5 * jax.nn.one_hot(jnp.array(favoured), 3)).tolist() == action
+
+
+def test_masked_branches_are_explored_before_their_masks(tmp_path):
+    """As ML-Agents writes them, in opset 9."""
+    branch = """z{0} = Gemm(obs_0, {1}, zero) m{0} = Slice <starts=[{2}], ends=[{3}], axes=[1]> (action_masks)
+        k{0} = Mul(z{0}, m{0}) n{0} = Sub(m{0}, unit) o{0} = Mul(n{0}, huge) s{0} = Add(k{0}, o{0})
+        p{0} = Softmax <axis=1> (s{0}) r{0} = Multinomial(p{0}) a{0} = ArgMax <axis=1> (p{0}) """
+    body = (
+        branch.format(0, "W", 0, 3)
+        + branch.format(1, "U", 3, 5)
+        + """memory_size = Identity(zero)
+        discrete_actions = Concat <axis=1> (r0, r1) deterministic_discrete_actions = Concat <axis=1> (a0, a1)"""
+    )
+    outputs = "float[1] memory_size, int32[N,2] discrete_actions, int64[N,2] deterministic_discrete_actions"
+    stored = {"W": normal(4, 3), "U": normal(4, 2), "zero": [0.0], "unit": 1.0, "huge": 1e8}
+    policy = dpr.load_policy(write(tmp_path, body, outputs, "float[N,4] obs_0, float[N,5] action_masks", 9, **stored))
+    obs = {"obs_0": X, "action_masks": np.float32([0, 1, 0, 1, 1])}
+    raw, head = policy.split(obs)
+    np.testing.assert_allclose(raw, [X @ stored["W"], (X @ stored["U"])[[0, 1, 0]]], 1e-5)
+    assert head(raw.at[:, 0].add(99)).tolist() == [1, 0]
+    dpr.save_policy(policy, file := tmp_path / "saved.onnx")
+    expected = session(file).run(["deterministic_discrete_actions"], {name: x[None] for name, x in obs.items()})
+    assert policy(obs).tolist() == expected[0][0].tolist()
 
 
 @pytest.mark.slow

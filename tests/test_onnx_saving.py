@@ -129,6 +129,12 @@ def test_a_wrong_export_is_not_written(primitive, wrong, tmp_path, monkeypatch):
     assert not any(tmp_path.iterdir())
 
 
+def test_a_large_output_does_not_hide_a_wrong_small_one(tmp_path, monkeypatch):
+    monkeypatch.setitem(onnx_export._ELEMENTWISE, "tanh", "Atan")
+    with pytest.raises(dpr.InputError, match="its output 1 is"):
+        reloaded(dpr.Policy(lambda w, x: jnp.stack([w + x[0], jnp.tanh(x[1])]), 1e4), tmp_path, X)
+
+
 def test_a_misread_graph_is_not_written(tmp_path, monkeypatch):
     monkeypatch.setitem(onnx_ops.OPERATORS, "Softsign", jnp.tanh)
     with pytest.raises(dpr.InputError, match="would differ"):
@@ -222,5 +228,4 @@ def test_random_policies_match_onnxruntime_or_are_refused_by_name(seeds, tmp_pat
         expected = jax.jit(jax.vmap(policy), compiler_options={"xla_backend_optimization_level": 0})(observations)
         (actual,) = session(tmp_path / "saved.onnx").run(None, {"obs": observations})
         np.testing.assert_allclose(actual, expected, 1e-3, 1e-4, err_msg=f"seed {seed}", strict=True)
-    print(collections.Counter(refused))
-    assert len(refused) <= len(seeds) / 3
+    assert len(refused) <= len(seeds) / 10

@@ -107,6 +107,9 @@ def _choose(outputs: list[_Output]) -> _Output | None:
         best = candidates[0] if candidates[0].role == _Role.UNNAMED else best
         if best is not outputs[0] and any(output.is_random for output in rivals):
             return None  # the action itself is sampled, and this may be a value, or a mean before its squash
+        is_squashed_later = any(other.is_random and "Tanh" in other.tail - best.tail for other in rivals)
+        if is_squashed_later and best.role != _Role.SCORES:
+            return None
     others = [output for output in rivals if output is not best]
     is_clear = _is_clear_by_wiring if best.role == _Role.UNNAMED else _is_clear_by_name
     return best if is_clear(best, others) else None

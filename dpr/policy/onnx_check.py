@@ -3,6 +3,7 @@
 The model is run by `onnx.reference`, which shares no code with dpr's reader or writer.
 """
 
+import contextlib
 import warnings
 from collections.abc import Callable
 from typing import Any
@@ -32,48 +33,62 @@ def check(model: onnx.ModelProto, policy: Policy, obs: Any) -> None:
 
     `obs` gives the structure, shapes and types of an observation.
     """
-    from dpr.policy.onnx_reference import evaluator  # slow to import
+    from dpr.policy.onnx_reference import evaluator  # only a program that saves pays for this import
 
     loaded = from_onnx(onnx.load_from_string(model.SerializeToString()))
     graph: Any = loaded.apply.func
-    observations = _draw(obs)
-
-    def run(policy: Policy, loaded: Policy, obs: Any) -> Any:
-        signatures = [jax.tree.map(lambda x: (x.shape, x.dtype.name), each(obs)) for each in (policy, loaded)]
-        if signatures[0] != signatures[1]:
-            raise _mismatch(f"its action has the shape and type {signatures[1]}, not {signatures[0]}")
-        return policy.outputs(obs), loaded.outputs(obs), graph.feed(obs)
-
-    both = jax.jit(jax.vmap(run, (None, None, 0), axis_size=len(_SCALES)), compiler_options=_QUICK_COMPILE)
-    expected, read_back, feeds = jax.device_get(both(policy, loaded, observations))
-    expected, read_back = (np.asarray(x, np.float64).reshape(len(_SCALES), -1) for x in (expected, read_back))
+    expected, read_back, feeds = _run_both(policy, loaded, obs)
     epsilon, reference = _epsilon(model), evaluator(model, graph.output)
-    # Half the digits must agree, counted from the size of the outputs.
-    sizes = np.abs(np.nan_to_num(expected, posinf=0, neginf=0)).max(1, initial=0)
-    tolerances = np.sqrt(epsilon) * (sizes + np.median(sizes))
+    tolerances = _tolerances(expected, epsilon)
     stored = {t.name: numpy_helper.to_array(t) for t in model.graph.initializer if t.data_type in FLOATS}
-    failures = []
-    for i, tolerance in enumerate(tolerances):
+    errors = []
+    for i, scale in enumerate(_SCALES):
         feed = {name: value[i].astype(_declared(graph, name)) for name, value in feeds.items()}
         try:
             actual = _quietly(reference, feed)
         except Exception as error:  # such as an index that is out of range for this observation
-            failures.append(error)
+            errors.append(error)
             continue
         for values in (actual, read_back[i]):
-            if values.shape != expected[i].shape:
+            if values.size != expected[i].size:
                 raise _mismatch(f"it has {values.size} outputs, not {expected[i].size}")
-            gap = _excess(values, expected[i], tolerance)
+            gap = _excess(values, expected[i], tolerances[i])
             if gap.any() and not _is_rounding(gap, actual, reference, stored | feed, epsilon):
                 worst = gap.argmax()
-                raise _mismatch(f"at an observation of size {_SCALES[i]:g}, its output {worst} is {values[worst]:.8g}, "
+                raise _mismatch(f"at an observation of size {scale:g}, its output {worst} is {values[worst]:.8g}, "
                                 f"not {expected[i, worst]:.8g}")  # fmt: skip
-    # Where the reference cannot run a graph that came from a file, nothing but its weights was written by dpr.
-    is_original = isinstance(policy.apply.func, Graph) and policy.apply.func.model.graph.node == model.graph.node
-    if len(failures) == len(_SCALES) and not (
-        is_original and not _excess(read_back, expected, tolerances[:, None]).any()
-    ):
-        raise _mismatch(f"it does not run ({one_line(failures[0])})")
+    # The reference lacks some old operators. In a graph that came from a file, dpr wrote only the weights, so
+    # reading those back is check enough. A graph that dpr wrote itself has to run.
+    source = policy.apply.func
+    is_from_a_file = isinstance(source, Graph) and source.template == graph.template
+    if len(errors) == len(_SCALES) and (not is_from_a_file or _excess(read_back, expected, tolerances).any()):
+        raise _mismatch(f"it does not run ({one_line(errors[0])})")
+
+
+def _run_both(policy: Policy, loaded: Policy, obs: Any) -> tuple[np.ndarray, np.ndarray, dict[str, np.ndarray]]:
+    """The outputs of the policy and of its copy, one row for each scale, and the inputs that the model gets."""
+    graph: Any = loaded.apply.func
+
+    def run(params: Any, loaded_params: Any, obs: Any) -> Any:
+        first, second = policy.with_params(params), loaded.with_params(loaded_params)
+        wanted, found = (f"{action.dtype} of shape {action.shape}" for action in (first(obs), second(obs)))
+        if wanted != found:
+            raise _mismatch(f"its action is {found}, not {wanted}")
+        return first.outputs(obs), second.outputs(obs), graph.feed(obs)
+
+    batched = jax.jit(jax.vmap(run, (None, None, 0), axis_size=len(_SCALES)), compiler_options=_QUICK_COMPILE)
+    *outputs, feeds = jax.device_get(batched(policy.params, loaded.params, _draw(obs)))
+    expected, read_back = (np.asarray(x, np.float64).reshape(len(_SCALES), -1) for x in outputs)
+    return expected, read_back, feeds
+
+
+def _tolerances(expected: np.ndarray, epsilon: float) -> np.ndarray:
+    """Half the digits of each output must agree. One that is near zero is measured against its usual size,
+    and more strictly against the other outputs.
+    """
+    sizes = np.abs(np.nan_to_num(expected, posinf=0, neginf=0))
+    sizes = sizes + np.median(sizes, 0)
+    return epsilon**0.5 * sizes + epsilon**0.75 * sizes.max(1, keepdims=True, initial=0)
 
 
 def _mismatch(reason: str) -> InputError:
@@ -129,7 +144,7 @@ def _is_rounding(
     for _ in range(_TRIALS):
         noise = {name: _JITTER * epsilon * generator.uniform(-1, 1, x.shape) for name, x in real.items()}
         jittered = {name: (x * (1 + noise[name])).astype(x.dtype) for name, x in real.items()}
-        with np.errstate(invalid="ignore"):
+        with np.errstate(invalid="ignore"), contextlib.suppress(IndexError):
             spread = np.fmax(spread, np.abs(_quietly(reference, given | jittered) - actual))
         if (gap <= spread).all():
             return True

@@ -139,6 +139,9 @@ class _Writer:
     def reshape(self, x: str, shape: Iterable[Any]) -> str:
         return self.node("Reshape", x, np.array([-1, *shape], np.int64))
 
+    def transpose(self, x: str, axes: Iterable[int]) -> str:
+        return self.node("Transpose", x, perm=[0, *(axis + 1 for axis in axes)])
+
     def slice(self, x: str, starts: Any, stops: Any, axes: Any, strides: Any) -> str:
         return self.node("Slice", x, *(np.array(v, np.int64) for v in (starts, stops, np.add(axes, 1), strides)))
 
@@ -196,14 +199,16 @@ class _Writer:
             case "argmax" | "argmin":
                 index = self.node("ArgMax" if name == "argmax" else "ArgMin", x, axis=params["axes"][0] + 1, keepdims=0)
                 return self.node("Cast", index, to=_element_type(out.dtype))
-            case "reshape" | "squeeze" if name == "squeeze" or params["dimensions"] is None:
+            case "reshape" | "squeeze":
+                if name == "reshape" and params["dimensions"] is not None:
+                    x = self.transpose(x, params["dimensions"])
                 return self.reshape(x, out.shape)
             case "broadcast_in_dim":
                 sizes = dict(zip(params["broadcast_dimensions"], avals[0].shape, strict=True))
                 spread = self.reshape(x, [sizes.get(axis, 1) for axis in range(out.ndim)])
                 return self.node("Expand", spread, np.array([1, *out.shape], np.int64))
             case "transpose":
-                return self.node("Transpose", x, perm=[0, *(axis + 1 for axis in params["permutation"])])
+                return self.transpose(x, params["permutation"])
             case "slice":
                 strides = params["strides"] or [1] * out.ndim
                 return self.slice(x, params["start_indices"], params["limit_indices"], range(out.ndim), strides)

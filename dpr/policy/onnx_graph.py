@@ -54,11 +54,11 @@ class Graph:
 
     @property
     def program(self) -> Program:
-        return _program(self, dtype_of(TensorProto.DOUBLE))
+        return _program(self, _has_x64())
 
     def __call__(self, params: Mapping[str, jax.Array], obs: Any) -> jax.Array:
-        weights = {name: jnp.asarray(value) for name, value in params.items()}
-        if self._unrounded and dtype_of(TensorProto.DOUBLE) == np.float64:  # x64 was turned on after loading
+        weights = {name: x if isinstance(x, jax.Array) else jnp.asarray(x) for name, x in params.items()}
+        if self._unrounded and _has_x64():  # x64 was turned on after loading
             for name, exact in self._unrounded.items():
                 rounded = exact.astype(weights[name].dtype)
                 weights[name] = weights[name] + jnp.where(weights[name] == rounded, exact - rounded, np.float64(0))
@@ -108,7 +108,7 @@ def from_onnx(model: onnx.ModelProto, discrete: bool = False, output: str | int 
     notes = notes if notes and notes.output == output else Notes(output)
     element_type = next(value for value in graph.output if value.name == output).type.tensor_type.elem_type
     check_type(element_type or TensorProto.FLOAT, f"the output '{output}'")
-    weights = sorted(separate_weights(model, output) if notes.weights is None else notes.weights)
+    weights = set(separate_weights(model, output) if notes.weights is None else notes.weights)
     params = {}
     for tensor in graph.initializer:
         if tensor.name in weights:
@@ -120,7 +120,8 @@ def from_onnx(model: onnx.ModelProto, discrete: bool = False, output: str | int 
     is_cast_back = discrete and is_index(graph, output)
     apply = Graph(model.SerializeToString(deterministic=True), output, tuple(params), notes.shape, is_cast_back)
     apply.program  # noqa: B018, reading the nodes refuses what is unsupported now and not at the first call
-    return Policy(apply, params, discrete and not is_cast_back)
+    # One transfer for all the weights is much quicker than one for each.
+    return Policy(apply, (), discrete and not is_cast_back).with_params(jax.device_put(params))
 
 
 def named_leaves(obs: Any) -> dict[str, Any]:
@@ -132,8 +133,12 @@ def named_leaves(obs: Any) -> dict[str, Any]:
     return {prefix + jax.tree_util.keystr(path, simple=True, separator="."): leaf for path, leaf in leaves}
 
 
+def _has_x64() -> bool:
+    return dtype_of(TensorProto.DOUBLE) == np.float64
+
+
 @functools.lru_cache(32)
-def _program(graph: Graph, precision: np.dtype) -> Program:
+def _program(graph: Graph, has_x64: bool) -> Program:
     return Program(graph.model, graph.output, graph.weights)
 
 

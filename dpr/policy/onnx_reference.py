@@ -1,6 +1,7 @@
 """The evaluator that comes with the onnx package, corrected where it departs from the specification."""
 
 import functools
+import math
 from collections.abc import Callable
 from typing import Any
 
@@ -9,7 +10,6 @@ import onnx
 from onnx import helper
 from onnx.reference import ReferenceEvaluator
 from onnx.reference.op_run import OpRun
-from scipy import special
 
 from dpr.policy.onnx_opsets import opset_of
 from dpr.policy.onnx_wiring import needed
@@ -55,14 +55,19 @@ def _corrections(opset: int) -> dict[str, Callable[..., np.ndarray]]:
 
     return {
         # The package gives these two their newest meaning in every opset.
-        "Softmax": over_axes(special.softmax),
-        "LogSoftmax": over_axes(special.log_softmax),
+        "Softmax": over_axes(lambda x, axes: np.exp(_log_softmax(x, axes))),
+        "LogSoftmax": over_axes(_log_softmax),
         "BatchNormalization": _batch_norm,  # it trains before opset 14
-        "Erf": lambda x: special.erf(x.astype(float)),  # it rounds to float32
+        "Erf": np.vectorize(math.erf, [float]),  # it rounds to float32
         "Softplus": lambda x: np.logaddexp(x.astype(float), 0),  # it overflows
         "MaxPool": _max_pool,  # it misplaces padding
         "Slice": _slice,  # it clamps as Python does
     }
+
+
+def _log_softmax(x: np.ndarray, axes: Any) -> np.ndarray:
+    shifted = x - x.max(axes, keepdims=True)
+    return shifted - np.log(np.exp(shifted).sum(axes, keepdims=True))
 
 
 def _batch_norm(x: np.ndarray, *stats: np.ndarray, epsilon: float = 1e-5, **_: Any) -> np.ndarray:

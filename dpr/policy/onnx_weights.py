@@ -15,15 +15,20 @@ from dpr.policy.onnx_program import array_of
 from dpr.policy.onnx_wiring import FLOATS, LAYERS, SQUASHES, VIEWS, downstream, operands, upstream
 
 _Use = tuple[int, int]  # the position of a node in the graph, and of one of its inputs
+_Read = tuple[str, list[_Use]]  # an initialiser, and the uses by which it gets somewhere, through any views
 _NORMALISER_STEPS = ("Add", "Sub", "Mul", "Div", "Clip", "Min", "Max", "Concat")
 
 
 @dataclasses.dataclass(eq=False)
 class _Layer:
     node: onnx.NodeProto
-    tensors: list[str]  # the initialisers behind its weight and its bias
-    uses: list[_Use]  # where it reads them, directly or through views
     weight: np.ndarray
+    own: list[_Read]  # its weight, and its bias if the node has one
+    added: list[_Read]  # a bias in an Add that follows
+
+    @property
+    def tensors(self) -> list[str]:
+        return [name for name, _ in self.own + self.added]
 
 
 def hoist_constants(model: onnx.ModelProto) -> None:
@@ -62,31 +67,29 @@ def _trainable(graph: onnx.GraphProto, output: str) -> tuple[list[str], set[_Use
     trained = _without_scalings(own, [node for node in nodes if not sources.isdisjoint(node.output)])
     names = list(dict.fromkeys(name for layer in trained for name in layer.tensors))
     # Another output, such as a sampled action, may compute the same layer again, and should follow the repair.
-    repeated = [layer for layer in layers if layer not in own and layer.tensors[0] in names]
-    return names, {use for layer in trained + repeated for use in layer.uses}
+    repeated = [layer for layer in layers if layer.node.output[0] not in sources and layer.tensors[0] in names]
+    return names, {use for layer in trained + repeated for _, uses in layer.own + layer.added for use in uses}
 
 
 def _find_layers(nodes: list[onnx.NodeProto], stored: Sequence[TensorProto], sources: set[str]) -> list[_Layer]:
     tensors = {tensor.name: tensor for tensor in stored if tensor.data_type in FLOATS}
-    views: dict[str, tuple[str, list[_Use]]] = {name: (name, []) for name in tensors}  # the initialiser, and the way
+    views: dict[str, _Read] = {name: (name, []) for name in tensors}
     unbiased: dict[str, _Layer] = {}
     layers = []
     for position, node in enumerate(nodes):
         op, inputs = node.op_type, operands(node)
         found = [(views[name][0], [*views[name][1], (position, i)]) for i, name in enumerate(inputs) if name in views]
-        names, uses = [name for name, _ in found], [use for _, way in found for use in way]
         waiting = next((unbiased[name] for name in inputs if name in unbiased), None)
         if op in VIEWS and found:
             views[node.output[0]] = found[0]
         elif op in LAYERS and found:
-            layers.append(_Layer(node, names, uses, array_of(tensors[names[0]])))
+            layers.append(_Layer(node, array_of(tensors[found[0][0]]), found, []))
             if len(found) == 1:
                 unbiased[node.output[0]] = layers[-1]
         elif op in VIEWS and waiting:
             unbiased[node.output[0]] = waiting
         elif op == "Add" and waiting and (node.output[0] in sources) == (waiting.node.output[0] in sources):
-            waiting.tensors += names
-            waiting.uses += uses
+            waiting.added += found
     return layers
 
 
@@ -113,7 +116,7 @@ def _without_scalings(layers: list[_Layer], nodes: list[onnx.NodeProto]) -> list
 
     real = [layer for layer in layers if layer in mixing or is_narrow_layer(layer)]
     # A controller that has nothing else, such as a diagonal gain, is its scalings up to the squash.
-    return real or [layer for layer in layers if layer.node.output[0] not in squashed]
+    return real or [dataclasses.replace(layer, added=[]) for layer in layers if layer.node.output[0] not in squashed]
 
 
 def _only_rescales(layer: _Layer) -> bool:
@@ -128,7 +131,7 @@ def _only_rescales(layer: _Layer) -> bool:
             return True  # nothing is summed, so it is a product entry by entry
     if node.op_type == "Conv" and "group" in attributes and attributes["group"].i == len(used) == used.size:
         return True
-    if sum(n > 1 for n in used.shape) > 2:
+    if sum(n > 1 for n in used.shape) > 2 or np.count_nonzero(used) > max(used.shape, default=1):
         return False
     matrix = np.atleast_2d(used.squeeze())
     return bool(matrix.sum(0).max() == matrix.sum(1).max() == 1)
@@ -140,6 +143,8 @@ def _freeze_other_uses(model: onnx.ModelProto, names: list[str], uses: set[_Use]
     views = {nodes[i].output[0]: i for i, _ in uses if nodes[i].op_type in VIEWS}
     shared = [(position, i) for position, node in enumerate(nodes) for i, name in enumerate(operands(node))
               if (name in names or name in views) and (position, i) not in uses]  # fmt: skip
+    if not shared:
+        return
     taken = {tensor.name for tensor in graph.initializer}.union(*(node.output for node in nodes))
     copies: dict[str, str] = {}
     added: dict[int, onnx.NodeProto] = {}
