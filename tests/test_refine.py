@@ -133,7 +133,7 @@ def test_each_row_of_a_sweep_is_the_run_made_alone():
 
 
 def test_a_row_of_a_sweep_is_not_clean_when_fresh_samples_fail():
-    problem, policy = toys.cart(limit=1.19)  # only a sliver fails, beside the corner that is moved away here
+    problem, policy = toys.cart(limit=1.15)  # only a sliver fails, beside the corner that is moved away here
     fast = dataclasses.replace(toys.CART, init=lambda env, key: toys.CART.init(env | {"v": env["v"] * 7 % 1.5}, key))
     problem, blind = problem.replace(system=fast), QUICK.replace(screen=1, sample=16, chunk=32, rounds=1)
     table = dpr.sweep(problem, policy, 6, blind, samples=20_000)

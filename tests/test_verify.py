@@ -195,11 +195,9 @@ def test_a_release_of_jax_that_miscompiles_stops_dpr(package, version, monkeypat
 
 
 def test_a_failing_run_that_does_not_replay_is_reported():
-    @jax.custom_batching.custom_vmap
-    def fickle(a):
-        return a + 1
+    def fickle(a):  # it fails in a batch only
+        return jax.pure_callback(lambda a: a + 1 - 3 * a.ndim, a, a, vmap_method="expand_dims")
 
-    fickle.def_vmap(lambda size, is_batched, a: (a - 2, True))
     problem = toys.static(fickle, a=(0, 1))
     found, verdict = dpr.falsify(0, problem, None, 8, method="uniform"), dpr.verify(0, problem, samples=8, timeout=1)
     assert not found.found and found.unconfirmed[0].robustness < 0 and "not when replayed alone" in repr(found)

@@ -12,7 +12,7 @@ import jax
 import numpy as np
 
 from dpr import batch
-from dpr.evaluate.single import as_key, simulate
+from dpr.evaluate.single import as_key
 from dpr.evaluate.snapshot import as_policy, freeze
 from dpr.falsification import Bayes, Corners, Halton, Method, Pulses, as_method, polish
 from dpr.policy.policy import Policy
@@ -157,7 +157,7 @@ class _Search:
         self.bar.update(count)
 
     def confirm(self, seen: Runs) -> None:
-        """Replay distinct violations alone. The budget always has one rollout left for that."""
+        """Replay distinct violations alone."""
         is_alone = self.budget == 1  # the only rollout already ran alone
         limit = min(runs.MAX_EXAMPLES, self.budget - self.spent + is_alone)
         latest = runs.replays(self.problem, self.policy, seen, limit)
@@ -222,11 +222,10 @@ class _Search:
         seen = concatenate(self.seen)
         if not self.stop_early:
             self.confirm(seen)
-        examples = self.replays.confirmed
+        examples, unconfirmed, trace = self.replays
         worst = examples[0] if examples else runs.case(self.problem, seen, seen.score.argmin())
-        trace = simulate(self.problem, self.policy, worst.env, worst.key) if examples else None
         summary = (bool(examples), worst.robustness, worst.env, worst.key, self.spent)
-        return Falsification(*summary, *self.replays, inert, self.problem, self.policy, seen, trace)
+        return Falsification(*summary, examples, unconfirmed, inert, self.problem, self.policy, seen, trace)
 
 
 @jax.jit

@@ -75,6 +75,8 @@ def _result(run: Progress, chosen: Policy, assessment: assess.Assessment, verdic
     after = runs.replays(problem, chosen, assessment.seen)
     if verdict is not None:  # with all that has been seen since
         replays = after.merged(runs.Replays(unconfirmed=verdict.unconfirmed))
+        if (example := verdict.counterexample) is not None:
+            replays = replays.merged(runs.Replays((example,), (), runs.replay(problem, chosen, example)[1]))
         verdict = conclude(problem, chosen, verdict.proof, assessment.after, verdict.confidence, verdict.inert, replays)
     columns = {name: column for name, column in rounds._asdict().items() if name not in ("params", "is_run")}
     for name in ("robustness", "robustness_after"):

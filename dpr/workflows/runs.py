@@ -2,7 +2,6 @@
 
 import dataclasses
 import functools
-from collections.abc import Iterable
 from typing import Any, NamedTuple
 
 import jax
@@ -130,29 +129,31 @@ class Replays(NamedTuple):
 
     confirmed: tuple[Counterexample, ...] = ()  # failed again
     unconfirmed: tuple[Counterexample, ...] = ()  # passed; here with their robustness in the batch
+    trace: Trace | None = None  # of the worst confirmed one
 
     def merged(self, other: "Replays") -> "Replays":
-        return Replays(*(_worst_first(a + b) for a, b in zip(self, other, strict=True)))
+        confirmed = _worst_first(self.confirmed + other.confirmed)
+        trace = self.trace if self.confirmed and self.confirmed[0] is confirmed[0] else other.trace
+        return Replays(confirmed, _worst_first(self.unconfirmed + other.unconfirmed), trace)
 
 
 def replays(problem: Problem, policy: Policy | None, seen: Runs, limit: int = MAX_EXAMPLES) -> Replays:
     """Replay up to `limit` distinct violations: the worst, then each time the most distant."""
-    failing, confirmed, unconfirmed = seen.take(seen.score < 0), [], []
+    failing, found = seen.take(seen.score < 0), Replays()
     points, distance = failing.points * np.asarray(problem.box.is_free), np.full(len(failing.points), np.inf)
     for turn in range(min(limit, len(points))):
         row = int(np.argmax(distance) if turn else np.argmin(failing.score))
         if distance[row] < _DISTINCT:
             break
         example = case(problem, failing, row)
-        if (score := replay(problem, policy, example)[0].score[0]) < 0:
-            confirmed.append(dataclasses.replace(example, robustness=shown(score)))
-        else:
-            unconfirmed.append(example)
+        alone, trace = replay(problem, policy, example)
+        again = dataclasses.replace(example, robustness=shown(alone.score[0]))
+        found = found.merged(Replays((again,), (), trace) if alone.score[0] < 0 else Replays((), (example,)))
         distance = np.minimum(distance, np.abs(points - points[row]).max(1))
-    return Replays(_worst_first(confirmed), _worst_first(unconfirmed))
+    return found
 
 
-def _worst_first(examples: Iterable[Counterexample]) -> tuple[Counterexample, ...]:
+def _worst_first(examples: tuple[Counterexample, ...]) -> tuple[Counterexample, ...]:
     return tuple(sorted(examples, key=lambda example: example.robustness))[:MAX_EXAMPLES]
 
 

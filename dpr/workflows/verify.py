@@ -108,7 +108,7 @@ def verify(
     if search:
         budget = cost.affordable(min(1, timeout / 8), 256, 2**16)
         found = falsify(int(rng.integers(2**31)), problem, policy, budget, progress=progress)
-        inert, replays = found.inert, runs.Replays(found.counterexamples, found.unconfirmed)
+        inert, replays = found.inert, runs.Replays(found.counterexamples, found.unconfirmed, found.trace)
     if (example := confirm(fresh)) is None:
         proof = prove(problem, policy, timeout - (time.monotonic() - started), refute, cells, progress)
     else:
@@ -128,12 +128,12 @@ def conclude(
 ) -> Verdict:
     """The verdict from an attempt at a proof, independent uniform runs, and the failing runs that were replayed."""
     failures, samples = int((fresh.score < 0).sum()), len(fresh.score)
-    example = proof.counterexample or next(iter(replays.confirmed), None)
+    example = next(iter(replays.confirmed), None)
     if problem.is_for_all_time and proof.proved.volume:  # a cell that is safe up to the horizon is not proved
         proof = Proof.of_nothing(problem.box.dim, _beyond_horizon(problem, proof), example)
     if example is not None:
-        status, trace = VerdictStatus.FALSIFIED, runs.replay(problem, policy, example)[1]
-        reason = "; ".join(runs.explain(problem, trace))
+        assert replays.trace is not None
+        status, reason = VerdictStatus.FALSIFIED, "; ".join(runs.explain(problem, replays.trace))
     elif replays.unconfirmed:
         status, reason = VerdictStatus.UNKNOWN, runs.unconfirmed_note(replays.unconfirmed)
     elif len(proof.undecided.low) or failures:
