@@ -135,6 +135,17 @@ def test_a_large_output_does_not_hide_a_wrong_small_one(tmp_path, monkeypatch):
         reloaded(dpr.Policy(lambda w, x: jnp.stack([w + x[0], jnp.tanh(x[1])]), 1e4), tmp_path, X)
 
 
+def test_amplified_rounding_is_a_mismatch(tmp_path):
+    """ONNX gets exp(x) - 1 for expm1, which is 0 here."""
+    with pytest.raises(dpr.InputError, match="would differ"):
+        reloaded(dpr.Policy(lambda w, x: 1e12 * jnp.expm1(1e-12 * (x @ w)), W), tmp_path, X)
+
+
+def test_the_example_may_be_a_list_of_numbers(tmp_path):
+    policy = dpr.Policy(lambda w, x: x @ w, W)
+    assert_same(policy, reloaded(policy, tmp_path, [1, 2, 3, 4.5]), X)
+
+
 def test_a_misread_graph_is_not_written(tmp_path, monkeypatch):
     monkeypatch.setitem(onnx_ops.OPERATORS, "Softsign", jnp.tanh)
     with pytest.raises(dpr.InputError, match="would differ"):
@@ -150,6 +161,7 @@ def test_a_misread_graph_is_not_written(tmp_path, monkeypatch):
         lambda w, x: jnp.sin(1e4 * (x @ w)),
         lambda w, x: jnp.maximum(jnp.log(x @ w), 0) + jnp.exp(9 * x[0]),
         lambda w, x: jnp.nan * (x @ w),
+        lambda w, x: jax.nn.softplus(0.1 * x @ w - 12),
     ],
 )
 def test_ties_rounding_and_nan_are_no_mismatch(apply, tmp_path):

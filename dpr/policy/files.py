@@ -16,7 +16,7 @@ from dpr.policy.onnx_export import to_onnx
 from dpr.policy.onnx_graph import Graph, from_onnx
 from dpr.policy.onnx_ops import dtype_of
 from dpr.policy.onnx_opsets import opset_of
-from dpr.policy.policy import Policy
+from dpr.policy.policy import Policy, shapes_of
 
 _OLDEST_RUNNABLE_OPSET = 7  # for onnxruntime
 
@@ -72,7 +72,7 @@ def as_onnx(policy: Policy, obs: Any = None) -> onnx.ModelProto:
                 model = to_onnx(from_onnx(model), _declared_example(graph), like=graph)
         obs = _declared_example(graph)
     else:
-        obs = policy.example if obs is None else Policy(policy.apply, (), example=obs).example
+        obs = policy.example if obs is None else shapes_of(obs)
         if obs is None:
             raise InputError("save_policy needs an example observation to trace this policy: pass obs=")
         model = to_onnx(policy, obs)

@@ -40,7 +40,9 @@ def check(model: onnx.ModelProto, policy: Policy, obs: Any) -> None:
     expected, read_back, feeds = _run_both(policy, loaded, obs)
     epsilon, reference = _epsilon(model), evaluator(model, graph.output)
     tolerances = _tolerances(expected, epsilon)
-    stored = {t.name: numpy_helper.to_array(t) for t in model.graph.initializer if t.data_type in FLOATS}
+    exponents = {node.input[1] for node in model.graph.node if node.op_type == "Pow"}  # these have to stay whole
+    tensors = [tensor for tensor in model.graph.initializer if tensor.data_type in FLOATS]
+    stored = {tensor.name: numpy_helper.to_array(tensor) for tensor in tensors if tensor.name not in exponents}
     errors = []
     for i, scale in enumerate(_SCALES):
         feed = {name: value[i].astype(_declared(graph, name)) for name, value in feeds.items()}
@@ -139,12 +141,13 @@ def _is_rounding(
 ) -> bool:
     """Whether rounding errors move the model's own output as far: at a tie, a threshold or a cancellation."""
     generator, spread = np.random.default_rng(0), np.zeros_like(actual)
-    # A stored scalar may be an exponent or a count, which has to stay whole.
-    real = {name: x for name, x in given.items() if jnp.issubdtype(x.dtype, jnp.floating) and x.ndim}
+    # Rounding against a scalar, such as the 1 in log(1 + x), is an excuse only until something amplifies it.
+    is_small = gap.max() < epsilon**0.5
+    real = {name: x for name, x in given.items() if jnp.issubdtype(x.dtype, jnp.floating) and (x.ndim or is_small)}
     for _ in range(_TRIALS):
         noise = {name: _JITTER * epsilon * generator.uniform(-1, 1, x.shape) for name, x in real.items()}
-        jittered = {name: (x * (1 + noise[name])).astype(x.dtype) for name, x in real.items()}
-        with np.errstate(invalid="ignore"), contextlib.suppress(IndexError):
+        jittered = {name: np.asarray(x * (1 + noise[name]), x.dtype) for name, x in real.items()}
+        with np.errstate(invalid="ignore"), contextlib.suppress(IndexError, ValueError):
             spread = np.fmax(spread, np.abs(_quietly(reference, given | jittered) - actual))
         if (gap <= spread).all():
             return True

@@ -57,10 +57,10 @@ def to_onnx(policy: Policy, obs: Any, like: Graph | None = None) -> onnx.ModelPr
     inputs = [_declare(name, leaf) for name, leaf in leaves.items()]
     output = _declare(f"{name}_out" if name in leaves else name, result_type)
     writer = _Writer()
-    args = [writer.reshape(name, leaf.shape) for name, leaf in leaves.items()]
+    args = [writer.reshape(name, x.shape) if x.size else np.zeros(x.shape, x.dtype) for name, x in leaves.items()]
     result = writer.call(traced, [*map(_Weight, jax.tree.leaves(policy.params)), *args])[0]
     if not isinstance(result, str):
-        result = writer.repeat(result, result_type.shape, args[0])
+        result = writer.repeat(result, result_type.shape, inputs[0].name)
     if like is not None:
         inputs, output = like.inputs, next(value for value in like.model.graph.output if value.name == like.output)
     result = writer.reshape(writer.node("Cast", result, to=output.type.tensor_type.elem_type), dims(output)[1:])

@@ -33,7 +33,7 @@ class Policy:
         self.apply = apply if isinstance(apply, jax.tree_util.Partial) else jax.tree_util.Partial(apply)
         self.params = jax.tree.map(lambda p: jnp.asarray(p, jnp.result_type(p, float)), params)
         self.discrete = discrete
-        self.example = None if example is None else jax.eval_shape(_as_arrays, example)
+        self.example = shapes_of(example)
 
     def tree_flatten_with_keys(self) -> tuple[list[tuple[Any, Any]], Any]:
         shapes, structure = jax.tree.flatten(self.example)
@@ -95,9 +95,17 @@ class Policy:
         return f"Policy({size} trainable weights{', discrete' if self.discrete else ''})"
 
 
+def shapes_of(obs: Any) -> Any:
+    """The shapes and types in which a policy gets this observation."""
+    return None if obs is None else jax.eval_shape(_as_arrays, _as_arrays(obs) if _is_numbers(obs) else obs)
+
+
+def _is_numbers(obs: Any) -> bool:
+    return isinstance(obs, list) and all(isinstance(item, int | float) for item in obs)
+
+
 def _as_arrays(obs: Any) -> Any:
-    is_numbers = isinstance(obs, list) and all(isinstance(item, int | float) for item in obs)
-    return jnp.asarray(obs, float) if is_numbers else jax.tree.map(jnp.asarray, obs)
+    return jnp.asarray(obs, float) if _is_numbers(obs) else jax.tree.map(jnp.asarray, obs)
 
 
 @dataclasses.dataclass(frozen=True)
