@@ -44,6 +44,7 @@ def _shared(command: Callable[..., int]) -> Callable[..., int]:
         ),
         click.option("--seed", type=click.IntRange(0, 2**31 - 1), default=0, metavar="N"),
         click.option("--spec", metavar="TEXT", help="A rule in place of the task's own."),
+        click.option("--output", metavar="NAME", help="The action among the outputs of --policy, if that is in doubt."),
         click.option("--discrete", is_flag=True, help="The policy's outputs are logits."),
         click.option("--policy", metavar="FILE", help="An ONNX file or Brax checkpoint in place of the task's own."),
         click.argument("task", default="cruise"),
@@ -135,13 +136,22 @@ def replay(folder: str) -> int:
 
 
 def _begin(
-    task: str, policy: str | None, spec: str | None, discrete: bool, seed: int, out: Path | None, resume: bool = False
+    task: str,
+    policy: str | None,
+    spec: str | None,
+    discrete: bool,
+    output: str | None,
+    seed: int,
+    out: Path | None,
+    resume: bool = False,
 ) -> tuple[Any, Path, Callable[[Any, bool], int]]:
     """Check the input. Returns the problem, the folder, and the function that prints and saves a result."""
     from dpr.report.folder import check_unused
     from dpr.report.source import find
 
-    source = find(task, policy, spec, discrete)
+    if output is not None and policy is None:
+        raise InputError("--output names the action in the file given as --policy; the run's folder is --out")
+    source = find(task, policy, spec, discrete, output)
     folder = out or next(path for n in itertools.count(1) if not (path := Path("runs", f"{source.name}-{n}")).exists())
     check_unused(folder, resume)
     if policy is not None and Path(policy).resolve().is_relative_to(folder.resolve()):

@@ -1,6 +1,8 @@
 """The settings of a refinement."""
 
 import dataclasses
+import math
+import numbers
 from typing import Any, Literal
 
 import jax
@@ -8,14 +10,14 @@ import jax
 from dpr.batch import Cost
 from dpr.errors import InputError, unknown_name
 
-MAX_BUDGET = 10**9  # the loop counts rollouts in 32 bits
+_MAX_BUDGET = 10**9  # the loop counts rollouts in 32 bits
 _SIZES = {  # the least that works, and a most that is far beyond real use and refuses a slip before it fills the memory
     "rounds": (1, 10**5),
     "updates": (1, 10**5),
     "groups": (1, 10**6),
     "group_size": (2, 10**6),
     "sample": (16, 10**6),
-    "screen": (1, MAX_BUDGET),
+    "screen": (1, _MAX_BUDGET),
     "chunk": (32, 10**7),
 }
 
@@ -77,7 +79,13 @@ class Config:
             "budget": max(int(min(130 / cost.seconds, 2e7)), 4 * screen, 60_000),
         }
         config = self.replace(**{name: size for name, size in sizes.items() if getattr(self, name) is None})
-        for name, (least, most) in _SIZES.items():
-            if not isinstance(value := getattr(config, name), int) or not least <= value <= most:
-                raise InputError(f"{name} must be an integer from {least} to the limit of {most:,}, not {value!r}")
+        config.check_sizes()
         return config
+
+    def check_sizes(self) -> None:
+        """Refuse a size that is given and out of range. This needs no problem, so it is quick."""
+        for name, (least, most) in _SIZES.items():
+            if (value := getattr(self, name)) is not None and not (isinstance(value, int) and least <= value <= most):
+                raise InputError(f"{name} must be an integer from {least} to the limit of {most:,}, not {value!r}")
+        if isinstance(self.budget, numbers.Real) and _MAX_BUDGET < float(self.budget) < math.inf:
+            raise InputError(f"budget is {self.budget:,}, above the limit of {_MAX_BUDGET:,}")

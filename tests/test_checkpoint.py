@@ -101,15 +101,16 @@ def test_a_folder_of_the_users_is_refused_and_left_alone(file, tmp_path):
 
 
 def test_a_finished_checkpoint_of_format_1_gives_the_same_policy(tmp_path):
-    folder = stored("finished", tmp_path)
-    for result in (refine(folder), refine(folder)):  # the second from what the first has saved
+    (folder := stored("finished", tmp_path)).joinpath(".DS_Store").touch()
+    for result in (refine(folder), refine(folder)):
         assert result.status == "repaired" and len(result.counterexamples) > 4 and result.learned is not None
         np.testing.assert_array_equal(result.policy.params["gain"], STORED_GAIN)
         assert result.history["num_rollouts"].tolist() == [2688, 5056, 7424, 11648] and "judged again" in repr(result)
 
 
 def test_an_unfinished_checkpoint_of_format_1_goes_on(tmp_path):
-    result = refine(stored("unfinished", tmp_path))
+    result = refine(folder := stored("unfinished", tmp_path))
+    assert repr(refine(folder)) == repr(result)  # from what it has saved since
     assert result.status == "repaired" and toys.cart_peak(result.policy, *GRID).max() <= 1
     assert result.history["num_rollouts"][0] == 2688 and (np.diff(result.history["num_rollouts"]) > 0).all()
     assert (result.iterates[1].params["gain"] != result.original.params["gain"]).all()

@@ -76,6 +76,8 @@ def test_exit_codes_and_folders(command, tmp_path):
         (["falsify", "--policy", dpr.tasks.catalogue.POLICIES / "pendulum.onnx"], "takes 3 numbers.*has 4"),
         (["falsify", "--policy", "none.onnx"], "does not exist"),
         (["falsify", "--policy", "cut.onnx"], "truncated"),
+        (["falsify", "--policy", dpr.tasks.catalogue.POLICIES / "cruise.onnx", "--output", "actoin"], "mean 'action'"),
+        (["falsify", "--output", "runs"], "folder is --out"),
         (["falsify", "cruse"], "did you mean 'cruise'"),
         (["falsify", "none.py:problem"], "no Python file"),
         (["falsify", "--out", "."], "not empty"),

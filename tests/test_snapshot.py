@@ -120,6 +120,14 @@ def test_a_verdict_follows_an_agent_and_an_unchanged_one_compiles_nothing(caplog
     assert dpr.load_run(dpr.save_run(first, tmp_path)).policy(jnp.float32(2)) == 2  # as it was proved
 
 
+def test_a_jitted_policy_is_saved_as_it_is_now(tmp_path):
+    gain = [1.0]
+    policy = dpr.Policy(jax.jit(lambda w, x: gain[0] * w * x), 1.0)
+    for gain[0] in (1.0, 3.0):
+        dpr.save_policy(policy, tmp_path / "policy.onnx", jnp.ones(()))
+        assert dpr.load_policy(tmp_path / "policy.onnx")(jnp.ones(())) == gain[0]
+
+
 def test_training_follows_the_simulator():
     target = [1.0]
     system = plant(lambda x, action, env: action, reward=lambda x, action, y: -((y - target[0]) ** 2)).system

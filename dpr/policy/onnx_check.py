@@ -71,6 +71,7 @@ def _run_both(policy: Policy, loaded: Policy, obs: Any) -> tuple[np.ndarray, np.
     """The outputs of the policy and of its copy, one row for each scale, and the inputs that the model gets."""
     graph: Any = loaded.apply.func
 
+    @jax.disable_jit()  # as when the policy was exported
     def run(params: Any, loaded_params: Any, obs: Any) -> Any:
         first, second = policy.with_params(params), loaded.with_params(loaded_params)
         wanted, found = (f"{action.dtype} of shape {action.shape}" for action in (first(obs), second(obs)))

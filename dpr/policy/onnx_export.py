@@ -49,7 +49,8 @@ def to_onnx(policy: Policy, obs: Any, like: Graph | None = None) -> onnx.ModelPr
     if len(leaves) != len(jax.tree.leaves(obs)) or not leaves or "" in leaves:
         raise InputError("to be saved as ONNX, the parts of a policy's observation need distinct names")
     try:
-        traced = jax.make_jaxpr(lambda params, obs: policy.with_params(params).outputs(obs))(policy.params, obs)
+        with jax.disable_jit():  # the policy as it is now, and not as its own `jit` last saw it
+            traced = jax.make_jaxpr(lambda params, obs: policy.with_params(params).outputs(obs))(policy.params, obs)
     except (TypeError, ValueError, LookupError) as error:
         raise InputError(f"the policy does not fit the example observation: {one_line(error)}") from error
     result_type: Any = traced.out_avals[0]

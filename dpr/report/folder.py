@@ -42,7 +42,9 @@ def check_unused(folder: Path, is_resumed: bool = False) -> None:
     if not folder.is_dir():
         raise InputError(f"'{folder}' is a file, not a folder")
     own = _leftovers(folder) + [folder / CHECKPOINT] * checkpoint.is_own(folder / CHECKPOINT)
-    if others := sorted(path.name for path in folder.iterdir() if path not in own):
+    if others := sorted(
+        path.name for path in folder.iterdir() if path not in own and path.name not in checkpoint.LITTER
+    ):
         shown = ", ".join(map(repr, others[:3])) + ", ..." * (len(others) > 3)
         raise InputError(f"'{folder}' is not empty: it has {shown}; choose another folder")
     if folder / CHECKPOINT in own and not is_resumed:

@@ -32,7 +32,13 @@ class Source:
         return self.task.rpartition(":")[2]
 
 
-def find(task: str, policy_file: str | None = None, spec: str | None = None, discrete: bool = False) -> Source:
+def find(
+    task: str,
+    policy_file: str | None = None,
+    spec: str | None = None,
+    discrete: bool = False,
+    output: str | None = None,
+) -> Source:
     folder = Path(task) if task not in tasks.NAMES and Path(task).is_dir() else None
     if folder is not None:
         report = read_report(folder)
@@ -48,7 +54,7 @@ def find(task: str, policy_file: str | None = None, spec: str | None = None, dis
     problem = problem if spec is None else problem.replace(spec=spec)
     policy = run.policy if run else policy
     if policy_file is not None:
-        policy = load_policy(policy_file, discrete or getattr(policy, "discrete", False))
+        policy = load_policy(policy_file, discrete or getattr(policy, "discrete", False), output=output)
     problem, policy = freeze(problem, policy)
     if policy is not None:
         as_onnx(policy)  # a policy that cannot be saved is refused now, not after the work

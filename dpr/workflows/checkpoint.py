@@ -24,7 +24,8 @@ from dpr.repair.reference import Cases
 
 FORMAT = 2
 MARKER = "dpr-checkpoint"  # an empty file that claims the folder before the first step is whole
-_STEP = re.compile(r"\d+(\.orbax-checkpoint-tmp.*)?")
+LITTER = {".DS_Store", "Thumbs.db", "desktop.ini"}  # what a file browser leaves in a folder that it shows
+_IN_A_STEP = {"arrays", "notes", "_CHECKPOINT_METADATA", "commit_success.txt"}
 
 
 class Contents(NamedTuple):
@@ -54,18 +55,18 @@ def fingerprints(key: jax.Array, problem: Problem, policy: Policy, settings: Any
 
 
 def is_own(folder: Path) -> bool:
-    """Whether all in the folder was put there by `Checkpoints`. Format 1 has no marker, but its notes tell."""
+    """Whether the folder is empty or was made by `Checkpoints`, with nothing of the user's that looks like a step."""
     if not folder.is_dir():
         return False
     names = {path.name for path in folder.iterdir()}
-    if not all(_STEP.fullmatch(name) for name in names - {MARKER}):
+    steps = [folder / name for name in sorted(filter(str.isdecimal, names), key=int)]
+    if not all(step.is_dir() and {path.name for path in step.iterdir()} <= _IN_A_STEP | LITTER for step in steps):
         return False
-    if MARKER in names or not names:
+    if MARKER in names or names <= LITTER:
         return True
-    try:
-        latest = max(filter(str.isdigit, names), key=int)
-        return json.loads((folder / latest / "notes" / "metadata").read_bytes()).keys() >= {"format", "identity"}
-    except (OSError, ValueError, AttributeError):
+    try:  # format 1 has no marker, but its notes tell
+        return json.loads((steps[-1] / "notes" / "metadata").read_bytes()).keys() >= {"format", "identity"}
+    except (IndexError, OSError, ValueError, AttributeError):
         return False
 
 

@@ -10,7 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from dpr import batch, loop
-from dpr.config import MAX_BUDGET, Config
+from dpr.config import Config
 from dpr.errors import InputError, one_line
 from dpr.evaluate.snapshot import first_outcome, freeze
 from dpr.falsification import as_method
@@ -34,8 +34,12 @@ def positive(name: str, value: Any, kind: type = numbers.Integral, most: float =
 def num_rollouts(name: str, value: Any, problem: Problem) -> None:
     """Check a number of rollouts whose results are all kept, or None for the default."""
     if value is not None:
-        dim = problem.box.dim if isinstance(problem, Problem) else 1  # `freeze` says what else it is
-        positive(name, value, most=min(MAX_ROLLOUTS, MAX_NUMBERS // dim))
+        positive(name, value, most=most_rollouts(problem))
+
+
+def most_rollouts(problem: Problem) -> int:
+    dim = problem.box.dim if isinstance(problem, Problem) else 1  # `freeze` says what else it is
+    return min(MAX_ROLLOUTS, MAX_NUMBERS // dim)
 
 
 def as_trainable(problem: Problem, policy: Any) -> tuple[Problem, Policy]:
@@ -59,8 +63,6 @@ def as_config(problem: Problem, policy: Policy, config: Config | None, settings:
         if np.ndim(value) or isinstance(value, str) or not (value > 0 if is_scale else value >= 0):
             raise InputError(f"{name} must be a number {'above' if is_scale else 'of at least'} 0, not {value!r}")
         floats[name] = np.asarray(value, jnp.result_type(float))
-    if math.inf > config.budget > MAX_BUDGET:
-        raise InputError(f"budget is {config.budget:,}, above the limit of {MAX_BUDGET:,}")
     sizes: Any = config
     at_once = max(sizes.chunk, sizes.groups * sizes.group_size)
     if (needed := at_once * batch.cost(problem, policy).size) > MAX_TRACE_BYTES:

@@ -62,7 +62,9 @@ class Progress:
                 self.state, latest = jax.device_get(compiler.jit(loop.advance, 4)(*arguments))
                 self.rounds = latest if self.rounds is None else host.concatenate([self.rounds, latest])
                 self.first = self.state.cases if self.first is None else self.first
-                self._save()
+                if self.store:
+                    notes = {"reopenings": self.reopenings, "inherited": self.inherited}
+                    self.store.save(checkpoint.Contents(self.state, self.rounds, self.first), notes)
                 bar.set_postfix_str(f"lowest robustness {runs.shown(latest.robustness[0]):.3g}", refresh=False)
                 bar.update()
         return self.state
@@ -79,11 +81,6 @@ class Progress:
             return False
         self.state, self.reopenings = state, self.reopenings + 1
         return True
-
-    def _save(self) -> None:
-        if self.store:
-            notes = {"reopenings": self.reopenings, "inherited": self.inherited}
-            self.store.save(checkpoint.Contents(self.state, self.rounds, self.first), notes)
 
     def _judge_again(self, remains: salvage.Remains) -> None:
         """Put a checkpoint's cases and policies into a new run, and believe none of its results."""
@@ -107,4 +104,3 @@ class Progress:
             num_rollouts=state.num_rollouts + remains.rounds.num_rollouts[-1],
             repair=salvage.with_reward(state.repair, remains.reward),
         )
-        self._save()

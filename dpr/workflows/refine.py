@@ -46,6 +46,7 @@ def refine(
     """
     checks.positive("timeout", timeout, numbers.Real)
     checks.num_rollouts("samples", samples, problem)
+    (config or Config()).replace(**settings).check_sizes()
     key, given = as_key(key), (problem, as_policy(policy))
     problem, policy = checks.as_trainable(*given)
     config = checks.as_config(problem, policy, config, settings).replace(mesh=host.mesh(devices))

@@ -106,7 +106,7 @@ def verify(
         return confirm(runs.within(rng, problem, policy, cells, cost.chunk)) if search else None
 
     if search:
-        budget = cost.affordable(min(1, timeout / 8), 256, 2**16)
+        budget = cost.affordable(min(1, timeout / 8), 256, min(2**16, checks.most_rollouts(problem)))
         found = falsify(int(rng.integers(2**31)), problem, policy, budget, progress=progress)
         inert, replays = found.inert, runs.Replays(found.counterexamples, found.unconfirmed, found.trace)
     if (example := confirm(fresh)) is None:
