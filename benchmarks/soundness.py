@@ -1,6 +1,7 @@
 """The prover's bounds against executed runs: python -m benchmarks.soundness FIRST_SEED COUNT [--workers N]
 
 Each seed is one generated program. A fault is printed with its program, and `SEED 1` replays it alone.
+With `--teeth`, it breaks the prover's rules one at a time, and says how many programs it takes to notice.
 """
 
 import argparse
@@ -11,14 +12,16 @@ import functools
 import gc
 import hashlib
 import multiprocessing
+import queue
 import sys
 import time
 import warnings
 
 import jax
 
-from benchmarks.differential import closed_loop
-from benchmarks.differential.compare import FAULTS, compare, primitives
+from benchmarks.differential import broken_rules, closed_loop
+from benchmarks.differential.cells import cells
+from benchmarks.differential.compare import FAULTS, Result, compare, execute, primitives
 from benchmarks.differential.programs import generate
 
 CHUNK = 125  # programs that are compiled together
@@ -36,12 +39,24 @@ class Tally:
     primitives: set = dataclasses.field(default_factory=set)
     bounded: set = dataclasses.field(default_factory=set)  # the primitives of programs with finite bounds
     faults: list = dataclasses.field(default_factory=list)
+    left_out: list = dataclasses.field(default_factory=list)  # JAX itself cannot run these, so they are not counted
     seconds: float = 0.0
+
+    def record(self, counts, program, result):
+        report = f"{result.outcome}:\n{program}\n{result.detail}\n"
+        if result.outcome == "unrunnable":
+            self.left_out.append(report)
+            return
+        counts[result.outcome] += 1
+        self.digests.add(hashlib.sha1(f"{program.dtype}{program.shape}{program.source}".encode()).digest())
+        if result.outcome in FAULTS:
+            self.faults.append(report)
 
     def __iadd__(self, other):
         for name in ("outcomes", "loops", "digests", "primitives", "bounded"):
             getattr(self, name).update(getattr(other, name))
         self.faults += other.faults
+        self.left_out += other.left_out
         self.seconds += other.seconds
         return self
 
@@ -55,58 +70,116 @@ class Tally:
             f"{self.outcomes.total():,} programs ({len(self.digests):,} distinct): {shares(self.outcomes)}\n"
             f"{self.loops.total():,} closed loops: {shares(self.loops)}\n"
             f"{len(self.primitives)} primitives, {len(self.bounded)} of them in programs with finite bounds\n"
-            f"{self.seconds:,.0f} s of CPU time"
+            f"{len(self.left_out)} more left out, as JAX cannot run them; {self.seconds:,.0f} s of CPU time"
         )
 
 
 def check(seeds, loop_every=LOOP_EVERY, optimise_every=1):
     tally, start = Tally(), time.process_time()
-    with warnings.catch_warnings(action="ignore"):  # constants overflow their types on purpose
-        generated = [generate(seed, seed % optimise_every == 0) for seed in seeds]
-        for (program, jaxpr), result in zip(generated, compare(generated), strict=True):
-            if result.outcome == "unrunnable":
-                print(f"left out, as JAX cannot run it:\n{program}\n{result.detail}", flush=True)
-                continue
-            results = [(tally.outcomes, result)]
-            if (program.seed + 1) % loop_every == 0:
-                results.append((tally.loops, closed_loop.compare(program)))
-            for counts, (outcome, detail) in results:
-                counts[outcome] += 1
-                tally.faults += [f"{outcome}:\n{program}\n{detail}\n"] * (outcome in FAULTS)
-            tally.digests.add(hashlib.sha1(f"{program.dtype}{program.shape}{program.source}".encode()).digest())
-            tally.primitives |= (used := primitives(jaxpr.jaxpr))
-            tally.bounded |= used if result.outcome == "finite" else set()
+    generated = [generate(seed, seed % optimise_every == 0) for seed in seeds]
+    for (program, jaxpr), result in zip(generated, compare(generated), strict=True):
+        tally.record(tally.outcomes, program, result)
+        if result.outcome == "unrunnable":
+            continue
+        if (program.seed + 1) % loop_every == 0:
+            tally.record(tally.loops, program, closed_loop.compare(program))
+        tally.primitives |= (used := primitives(jaxpr.jaxpr))
+        tally.bounded |= used if result.outcome == "finite" else set()
     tally.seconds = time.process_time() - start
     return tally
 
 
 def _prepare_worker():
+    warnings.simplefilter("ignore", RuntimeWarning)  # constants overflow their types on purpose
     jax.config.update("jax_enable_compilation_cache", False)  # no program is compiled twice
     gc.set_threshold(100_000, 50, 1000)  # the caches hold millions of objects, and each collection walks them
 
 
+class Worker:
+    """A process that is replaced when it has grown old, or when XLA has brought it down."""
+
+    def __init__(self, **settings):
+        self.settings, self.pool, self.age = settings, None, 0
+
+    def call(self, function, *args):
+        if self.pool is None or self.age >= CHUNKS_IN_A_LIFE:
+            self.close()
+            self.pool = concurrent.futures.ProcessPoolExecutor(1, multiprocessing.get_context("spawn"), _prepare_worker)
+        self.age += 1
+        try:
+            return self.pool.submit(function, *args).result()
+        except concurrent.futures.BrokenExecutor:
+            self.close()
+            return None
+
+    def close(self):
+        if self.pool:
+            self.pool.shutdown()
+        self.pool, self.age = None, 0
+
+    def check(self, seeds):
+        """If the process dies, find the program that kills it. That is a crash, unless it does so with no prover."""
+        if tally := self.call(functools.partial(check, **self.settings), seeds):
+            return tally
+        if len(seeds) > 1:
+            tally = self.check(seeds[: len(seeds) // 2])
+            tally += self.check(seeds[len(seeds) // 2 :])
+            return tally
+        program, tally = generate(seeds[0], seeds[0] % self.settings["optimise_every"] == 0)[0], Tally()
+        outcome = "crash" if self.call(_can_run, program) else "unrunnable"
+        tally.record(tally.outcomes, program, Result(outcome, "the process died"))
+        return tally
+
+
+def _can_run(program):
+    return bool(execute([(program, program.trace())], [cells(program)]))
+
+
 def run(seeds, num_workers, **settings):
-    tally, start = Tally(), time.monotonic()
+    tally, start, idle = Tally(), time.monotonic(), queue.SimpleQueue()
     chunks = [seeds[i : i + CHUNK] for i in range(0, len(seeds), CHUNK)]
-    for first in range(0, len(chunks), life := CHUNKS_IN_A_LIFE * num_workers):
-        some = chunks[first : first + life]
-        context = multiprocessing.get_context("spawn")
-        with concurrent.futures.ProcessPoolExecutor(num_workers, context, _prepare_worker) as pool:
-            for chunk, part in zip(some, pool.map(functools.partial(check, **settings), some), strict=True):
-                tally += part
-                progress = f"seeds to {chunk[-1]}: {len(tally.faults)} faults, {time.monotonic() - start:.0f} s"
-                print(*part.faults, f"{progress}, {1000 * part.seconds / len(chunk):.0f} ms each", sep="\n", flush=True)
+
+    def work(chunk):
+        worker = idle.get()
+        try:
+            return worker.check(chunk)
+        finally:
+            idle.put(worker)
+
+    for _ in range(num_workers):
+        idle.put(Worker(**settings))
+    with concurrent.futures.ThreadPoolExecutor(num_workers) as threads:
+        for chunk, part in zip(chunks, threads.map(work, chunks), strict=True):
+            tally += part
+            progress = f"seeds to {chunk[-1]}: {len(tally.faults)} faults, {time.monotonic() - start:.0f} s"
+            cost = f"{1000 * part.seconds / len(chunk):.0f} ms each"
+            print(*part.faults, *part.left_out, f"{progress}, {cost}", sep="\n", flush=True)
+    for _ in range(num_workers):
+        idle.get().close()
     return tally
+
+
+def teeth():
+    _prepare_worker()
+    num_missed = 0
+    for name in broken_rules.FAULTS:
+        count = broken_rules.programs_needed(name)
+        print(f"{name:34}", f"caught by program {count:,}" if count else "missed", flush=True)
+        num_missed += not count
+    return int(num_missed > 0)
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("first_seed", type=int)
-    parser.add_argument("count", type=int)
+    parser.add_argument("first_seed", type=int, nargs="?", default=0)
+    parser.add_argument("count", type=int, nargs="?", default=1000)
+    parser.add_argument("--teeth", action="store_true")
     parser.add_argument("--workers", type=int, default=1, help="processes")
     parser.add_argument("--loop-every", type=int, default=LOOP_EVERY, help="seeds for each closed loop")
     parser.add_argument("--optimise-every", type=int, default=1, help=OPTIMISE_HELP)
     options = parser.parse_args()
+    if options.teeth:
+        return teeth()
     seeds = range(options.first_seed, options.first_seed + options.count)
     tally = run(seeds, options.workers, loop_every=options.loop_every, optimise_every=options.optimise_every)
     print(tally)

@@ -6,11 +6,15 @@
     b        any value of that type                           U     the statement's own type
     f        any floating-point value                         u     any value of that type
     fn       a generated function from type T to type T       each  the same, from two scalars
+    other    a value of type T that is not a
     first    the first element of any floating-point value
     k        an ordinary constant                             h     a tiny, huge or barely representable constant
     n        a small whole number                             m     a whole number near a limit of T
 
 The names in `PHRASES` are filled in too. All the values of a program are scalars, or all are vectors of four.
+
+Two forms are avoided, because XLA itself gets them wrong on a CPU. It can update an array in place from an
+overlapping slice of the same array, and its compiler dies on `lax.rem(n, n)` if it can tell that n is 0.
 """
 
 from typing import NamedTuple
@@ -52,7 +56,7 @@ ARITHMETIC = """
 -{a}
 jnp.{maximum;minimum}({a}, {{b};{k};0.0})
 jnp.clip({a}, {-1.0;0.0;-jnp.inf;{b}}, {1.0;0.1;jnp.inf;{k}})
-lax.clamp({T}({k}), {a}, {{b};{T}({k})})
+lax.clamp({T}({k}), {a}, {{a} * {k};{T}({k})})
 jnp.abs({a})
 jnp.where({test}, {a}, {{b};{k}})
 jnp.where({a} {cmp} {{b};{k};0.0}, {{a};{b};{k}}, {{b};{k}})
@@ -111,6 +115,7 @@ jnp.interp({a}, {knots}, {weights}{;;, left={k};, right={k}}).astype({T})
 jnp.interp({a}, jnp.array([-1, 0, 0.3, 2], {T}), jnp.array([{k}, {h}, {k}, 0], {T}){;, period=3}).astype({T})
 jnp.{nan_to_num;deg2rad;sinc}({a})
 jnp.heaviside({a}, {b})
+jnp.{minimum;maximum}({a}, jnp.where({test}, {b}, {jnp.inf;-jnp.inf;jnp.nan}))
 jnp.where({a} > 0, jnp.{sqrt;log}({a}), {b})
 {weights}.at[{a}.astype(jnp.int32)].get({mode})
 """
@@ -130,12 +135,12 @@ jnp.pad({a}[1:3], 1, mode={'edge';'reflect';'wrap';'constant'})
 jnp.take({a}, {indices}, mode={'wrap';'clip'})
 {a}[{index}] + {b}
 jnp.tile(lax.dynamic_slice({a}, [{index}], [2]), 2)
-lax.dynamic_update_slice({a}, {b}[:2], [{index}])
+lax.dynamic_update_slice({a}, {other}[:2], [{index}])
 {a}.at[{{indices};{indices};:}].{set;add;add;subtract}({b}, {mode})
 {a}.at[{1;-1;{index}}].{set;add}({{b}[0];{n}}, {mode})
 {a}.reshape(2, 2).at[{index}, {:;1;{index}}].{set;add}({b}[0], {mode}).ravel()
 jnp.tile({a}.reshape(2, 2).at[{:, {index};{index}}].get({mode}), 2)
-{a}.at[jnp.array([0, 2])].{set;add}({b}[:2], unique_indices=True, indices_are_sorted=True, mode='promise_in_bounds')
+{a}.at[jnp.array([0, 2])].{set;add}({other}[:2], unique_indices=True, indices_are_sorted=True, mode='promise_in_bounds')
 jnp.concatenate([{a}[:0], {a}]) + {b}[:0].sum().astype({T})
 {a}.{sum;max;min;prod}().astype({T}) {+;-} {b}
 {a}[:3].{sum;max;min}().astype({T}) * {b}
@@ -247,7 +252,7 @@ COMPARISONS = """
 """
 
 REAL_TESTS = """
-{a} {cmp} {{k};0.0}
+{a} {cmp} {{k};{k};0.0;0.0;jnp.inf;jnp.nan}
 jnp.{isfinite;isnan;isinf;signbit}({a})
 jnp.isclose({a}, {b})
 {a}.astype(bool)
@@ -271,7 +276,7 @@ jnp.tile(jnp.{argmax;argmin}({a}.reshape(2, 2), {0;1}), 2).astype({U})
 INTEGERS = """
 {a} {+;-;*} {{b};{n};{m}}
 {a} {//;%} {{b};{n};{n};-{T}(3)}
-lax.{div;rem}({a}, {{b};{T}({n});{T}({n})})
+lax.{div;rem}({a}, {{b} - 1;{T}({n});{T}({n})})
 lax.{div;rem}({a} - {n}, {T}({2;3;7}))
 jnp.{abs;negative;sign;invert;square}({a})
 jnp.{maximum;minimum}({a}, {{b};{n}})

@@ -96,13 +96,14 @@ class Writer:
     def expand(self, template, subject, dtype, scope, is_vector, depth):
         rng = self.rng
 
-        def variable(wanted):
-            names = [v.name for v in scope if wanted in (v.dtype, v.kind)]
-            return rng.choice(names) if names else f"{rng.choice(scope).name}.astype({_spelled(wanted)})"
+        def variable(wanted, among=scope):
+            names = [v.name for v in among if wanted in (v.dtype, v.kind)]
+            return rng.choice(names) if names else f"{rng.choice(among).name}.astype({_spelled(wanted)})"
 
         fillers = {
             "a": lambda: subject.name,
             "b": lambda: variable(subject.dtype),
+            "other": lambda: variable(subject.dtype, [v for v in scope if v != subject]),
             "u": lambda: variable(dtype),
             "f": lambda: variable("real"),
             "first": lambda: variable("real") + ("[0]" if is_vector else ""),

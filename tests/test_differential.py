@@ -1,0 +1,83 @@
+"""A slice of the differential test of the prover, and checks that the test itself can fail."""
+
+import jax
+import numpy as np
+import pytest
+
+from benchmarks import soundness
+from benchmarks.differential import broken_rules, closed_loop, compare
+from benchmarks.differential.cells import cells
+from benchmarks.differential.programs import Program, generate
+
+pytestmark = pytest.mark.filterwarnings("ignore:overflow encountered in cast")  # of constants, on purpose
+
+
+def slow(*values):
+    return pytest.param(*values, marks=pytest.mark.slow)
+
+
+def written(body):
+    return Program(1, f"def program(x, y):\n    return ({body},)", (), "float32", False, "single", False)
+
+
+@pytest.mark.parametrize("seeds", [range(1, 71), slow(range(71, 2001))])
+def test_bounds_hold_on_generated_programs_and_most_are_finite(seeds):
+    tally = soundness.Tally()
+    for first in range(0, len(seeds), soundness.CHUNK):
+        tally += soundness.check(seeds[first : first + soundness.CHUNK])
+    assert not tally.faults, "\n".join(tally.faults)
+    assert tally.outcomes.total() == len(tally.digests) == len(seeds)
+    assert tally.outcomes["finite"] > 0.65 * len(seeds)
+    assert tally.outcomes["refused"] > 0
+
+
+def test_the_bound_on_a_closed_loop_holds():
+    assert closed_loop.compare(written("jnp.where(x > 0.5, x * y, 0.1 - x)")) == ("finite", "")
+
+
+def test_a_seed_gives_one_program_whose_points_are_in_their_cells():
+    for seed in range(30):
+        program = generate(seed)[0]
+        assert program == generate(seed)[0]
+        low, high, points = (x.astype(float) for x in cells(program))
+        np.testing.assert_array_equal(points.min(2), low)
+        np.testing.assert_array_equal(points.max(2), high)
+        assert (low == high).any() and (low < high).any()
+
+
+@pytest.mark.parametrize(
+    ("body", "low", "high", "outcome"),
+    [
+        ("jnp.clip(x, 0, 1)", 0.0, 1.0, "finite"),
+        ("jnp.clip(x, 0, 1)", 0.0, np.nextafter(1, 0), "unsound"),
+        ("jnp.clip(x, 0, 1)", np.nan, np.nan, "loose"),
+        ("jnp.clip(jnp.sqrt(x), 0, 1)", 0.0, 1.0, "unsound"),
+        ("jnp.clip(jnp.sqrt(x), 0, 1)", 0.0, np.inf, "unsound"),
+        ("jnp.exp(x)", 0.0, 1e300, "unsound"),
+        ("jnp.exp(x)", 0.0, "not a number", "crash"),
+    ],
+)
+def test_the_comparison_has_no_tolerance_and_sees_runs_that_are_not_finite(monkeypatch, body, low, high, outcome):
+    def bounds(program, jaxpr, lows, highs, is_compiled):
+        return [tuple(np.full(lows.shape[1:], end, float) for end in (low, high))]
+
+    monkeypatch.setattr(compare, "bounds", bounds)
+    program = written(body)
+    assert compare.compare([(program, program.trace())])[0].outcome == outcome
+
+
+@pytest.mark.parametrize("seeds", [range(1, 3), slow(range(3, 40))])
+def test_numpy_gives_the_bounds_that_xla_does(seeds):
+    agreed = []
+    for seed in seeds:
+        program, jaxpr = generate(seed)
+        low, high, _ = cells(program)
+        ours, theirs = (jax.tree.leaves(compare.bounds(program, jaxpr, low, high, way)) for way in (False, True))
+        agreed += [np.isclose(a, b, 1e-6, 1e-9, True).ravel() for a, b in zip(ours, theirs, strict=True)]
+    assert np.concatenate(agreed).mean() > 0.99  # the last digit can decide a tie, or a bound that cancels
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("fault", broken_rules.FAULTS)
+def test_a_broken_rule_is_caught(fault):
+    assert broken_rules.programs_needed(fault) is not None
