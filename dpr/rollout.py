@@ -60,12 +60,12 @@ def decide(system: System, policy: Policy | None, state: Any, noise: jax.Array |
         return Decision(None, None, None)
     obs = jax.tree.map(jnp.asarray, state if system.observe is None else system.observe(state))
     raw, head = policy.split(obs)
-    return Decision(obs, raw, head(raw if noise is None else raw + noise))
+    return Decision(obs, raw, _in_memory(head(raw if noise is None else raw + noise)))
 
 
 def start(system: System, policy: Policy | None, env: Env, key: jax.Array) -> Run:
     """The run at time 0."""
-    state = jax.tree.map(jnp.asarray, system.init(env, key))
+    state = _in_memory(jax.tree.map(jnp.asarray, system.init(env, key)))
     is_done = _is_done(system, state)
     action = decide(system, policy, state).action  # only a run that starts done keeps this one
     action = action if system.done else jax.tree.map(jnp.zeros_like, action)
@@ -83,6 +83,8 @@ def move(system: System, run: Run, action: Any, env: Env) -> Run:
         state, action, reward = jax.tree.map(
             lambda old, new: jax.lax.select(run.is_done, old, new), frozen, (state, action, reward)
         )
+    if system.done is not None or system.horizon == 1:  # otherwise the loop stores it before anything reads it
+        state = _in_memory(state)
     return Run(state, action, reward, run.total + reward, _is_done(system, state))
 
 
@@ -202,6 +204,14 @@ def _is_finite(tree: Any) -> jax.Array:
         if jnp.issubdtype(leaf.dtype, jnp.inexact):
             result &= jnp.isfinite(leaf).all()
     return result
+
+
+def _in_memory(tree: Any) -> Any:
+    """One value for all its readers. XLA would otherwise compute it for each, and not always round it alike.
+
+    `done` could then end a run whose state is a rounding error short of the goal. The prover relies on this.
+    """
+    return jax.lax.optimization_barrier(tree)
 
 
 def _is_done(system: System, state: Any) -> jax.Array:

@@ -146,6 +146,7 @@ def test_the_programs_cover_every_rule_that_rounds():
     assert on_floats - used <= {"add_any", *newer}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("seed", range(8))
 def test_random_programs_are_sound(seed):
     rng = np.random.default_rng(seed)
@@ -213,6 +214,7 @@ def test_rounding_against_rational_arithmetic():
     assert (high - low)[100] < 1e-6
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", SMOOTH.split())
 def test_rounding_against_high_precision(name):
     rng = np.random.default_rng(0)

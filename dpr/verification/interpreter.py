@@ -8,7 +8,7 @@ import dataclasses
 import functools
 import math
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -19,7 +19,7 @@ from dpr.verification import affine, library, loops, primitives, rounding
 from dpr.verification.affine import Form, is_float, lift
 from dpr.verification.indexing import Equation
 from dpr.verification.primitives import RULES
-from dpr.verification.values import RANDOM, Opaque, admit, choose, first_opaque, is_concrete
+from dpr.verification.values import RANDOM, Opaque, admit, choose, first_opaque, is_concrete, map_forms
 
 
 class Step:
@@ -78,6 +78,21 @@ def _apply(step: Step, is_same: bool, *args: Any) -> list[Form]:
     return [affine.within(x, var.aval.dtype) for x, var in zip(shaped, eqn.outvars, strict=True)]
 
 
+class Entry(NamedTuple):
+    """An operation that was done. It is named for its primitive, or "store" for a value that passed a barrier."""
+
+    name: str
+    step: Any  # a `Step`, or `store`
+    args: list[Any]
+    results: Sequence[Any]
+
+
+@jax.jit
+def store(form: Form) -> list[Form]:
+    """A value that XLA has to put in memory, so that it regroups nothing across it."""
+    return [Form(form.rows, form.radius, form.bounds, form.extent)]
+
+
 @dataclasses.dataclass
 class Interpreter:
     """`num_rows` counts the centre and the symbols in use.
@@ -88,7 +103,7 @@ class Interpreter:
 
     num_rows: int
     names_errors: bool = False
-    tape: dict[Any, tuple[Step, list[Any], Sequence[Any]]] = dataclasses.field(default_factory=dict)
+    tape: dict[Any, Entry] = dataclasses.field(default_factory=dict)
     _constants: dict[Any, Any] = dataclasses.field(default_factory=dict)
 
     def __call__(self, closed: Any, *args: Any) -> list[Any]:
@@ -128,7 +143,7 @@ class Interpreter:
         if not reason and RULES[name].kind == "runs":
             return self._sub_program(eqn, args)
         if not reason and RULES[name].kind == "same":
-            return args
+            return map_forms(self._store, args) if name == "optimization_barrier" else args
         if opaque := first_opaque(args) or (reason and Opaque(reason)):
             return [opaque] * len(eqn.outvars)
         if all(0 in var.aval.shape for var in eqn.outvars):
@@ -143,14 +158,20 @@ class Interpreter:
         key = (step, *map(id, args))
         if key not in self.tape:  # plants repeat their sines and cosines
             layer = self.names_errors and name == "dot_general" and self._layer(step, args)
-            self.tape[key] = step, args, [layer] if layer else step(*args)
-        return self.tape[key][2]
+            self.tape[key] = Entry(name, step, args, [layer] if layer else step(*args))
+        return self.tape[key].results
+
+    def _store(self, form: Form) -> Form:
+        entry = self.tape[len(self.tape)] = Entry("store", store, [form], store(form))
+        return entry.results[0]
 
     def _shortcut(self, eqn: Equation, args: list[Any]) -> Any:
-        """The result, if it is plain while tracing: a choice that is already made, or a cast that changes nothing."""
+        """The result, if it is plain while tracing: a choice that is made, or an operation that changes nothing."""
         name, aval = eqn.primitive.name, eqn.outvars[0].aval
         if name == "select_n" and is_concrete(args[0]) and np.ndim(args[0]) == 0 and args[0].dtype == bool:
             return args[1:][min(int(args[0]), len(args) - 2)]
+        if name == "reshape" and aval.shape == eqn.invars[0].aval.shape and eqn.params["dimensions"] is None:
+            return args[0]
         if name != "convert_element_type":
             return None
         if aval.dtype == eqn.invars[0].aval.dtype:

@@ -6,6 +6,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
 from dpr.errors import InputError
 from dpr.stl.algebra import Exact
@@ -30,6 +31,11 @@ def bounds(value: Any) -> Bounds:
     return arithmetic.ends(value)
 
 
+def margin_type(signals: Mapping[str, Any]) -> Any:
+    """The type to which the monitor converts each margin."""
+    return np.dtype(np.float64 if any(x.dtype == np.float64 for x in signals.values()) else np.float32)
+
+
 def traversal(
     formula: Formula,
     known: Mapping[int, Bounds],
@@ -47,7 +53,7 @@ def traversal(
     """
     found: dict[Formula, Bounds] = {}
     length = len(jax.tree.leaves((dict(known), dict(signals)))[0])
-    dtype = jnp.result_type(jnp.float32, *(x.dtype for x in example.values() if jnp.issubdtype(x.dtype, jnp.floating)))
+    dtype = margin_type(example)
 
     def leaf(ties: bool, predicate: Formula, sign: int) -> jax.Array:
         lower = found[predicate][0] if sign > 0 else -found[predicate][1]
@@ -61,7 +67,7 @@ def traversal(
         inner = [(plain(part, 0, length), -plain(part, 0, length, -1)) for part in nested(predicate)]
 
         def value(predicate: Formula, sample: Any, inner: list[jax.Array]) -> jax.Array:
-            return margin(predicate, sample, dict(zip(map(id, nested(predicate)), inner, strict=True)))
+            return margin(predicate, sample, dict(zip(map(id, nested(predicate)), inner, strict=True))).astype(dtype)
 
         with jax.enable_x64(is_x64), jax.default_matmul_precision("highest"):
             traced = jax.make_jaxpr(value)(predicate, example, [jax.ShapeDtypeStruct((), dtype)] * len(inner))

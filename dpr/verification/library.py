@@ -12,11 +12,13 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from dpr.evaluate import fingerprint
 from dpr.verification import affine, arithmetic, functions, primitives, rounding, rules
 from dpr.verification.affine import Form, is_float, lift
 from dpr.verification.indexing import Equation, rearrange
 from dpr.verification.values import first_opaque, is_concrete
 
+_NAMES = {"_interp", "searchsorted", "floor_divide", "remainder"}  # of the calls that are worth a look
 _MAX_PAIRS = 2**20  # of a point and a knot
 
 Candidate = tuple[Callable[..., jax.Array], Callable[..., Form]]
@@ -116,10 +118,15 @@ def _candidates(name: str, avals: Sequence[Any], result: Any) -> Iterator[Candid
     ranks, types = [aval.ndim for aval in avals], [aval.dtype for aval in avals]
     if name == "_interp" and ranks[1:3] == [1, 1] and 1 < avals[1].size <= _MAX_PAIRS / max(avals[0].size, 1):
         # Whole numbers are rounded on the way in, which is within the error that the rule allows for its operands.
-        is_uniform = result.dtype in types[:2] and all(t == result.dtype or not is_float(t) for t in types)
+        is_widened = [rounding.holds(result.dtype, t) or not is_float(t) for t in types]
+        has_own_heights = types[2] == result.dtype or (not is_float(types[2]) and result.dtype == np.float32)
+        is_uniform = result.dtype in types[:2] and has_own_heights and all(is_widened)
         for sides in itertools.product([False, True], repeat=2):
             if is_uniform and sum(sides) == len(avals) - 3 and not any(ranks[3:]) and result.dtype.itemsize > 2:
-                yield functools.partial(_interp_with, sides), functools.partial(_interp, sides)
+                function, rule = functools.partial(_interp_with, sides), functools.partial(_interp, sides)
+                yield function, rule
+                if ranks[0]:
+                    yield jax.vmap(function, (0, *[None] * (len(avals) - 1))), rule
     if name == "searchsorted" and len(avals) == 2 and ranks[0] == 1 and types[0] == types[1]:
         for side, method in itertools.product(["left", "right"], ["scan", "scan_unrolled", "sort", "compare_all"]):
             if avals[0].size * avals[1].size <= _MAX_PAIRS:
@@ -128,8 +135,8 @@ def _candidates(name: str, avals: Sequence[Any], result: Any) -> Iterator[Candid
                     functools.partial(_searchsorted, side),
                 )
     if len(avals) == 2 and {result.dtype, *types} <= primitives.INTEGERS and name in ("floor_divide", "remainder"):
-        rule = _floor_divide if name == "floor_divide" else _remainder
-        yield getattr(jnp, name), lambda dtype, *xs: rule(dtype, *(affine.within(lift(x), dtype) for x in xs))
+        divide = _floor_divide if name == "floor_divide" else _remainder
+        yield getattr(jnp, name), lambda dtype, *xs: divide(dtype, *(affine.within(lift(x), dtype) for x in xs))
 
 
 @functools.lru_cache(256)
@@ -139,11 +146,12 @@ def _recognise(name: str, closed: Any) -> Callable[..., Form] | None:
     if len(closed.out_avals) != 1 or closed.consts or not all(primitives.is_supported(a) and a.size for a in avals):
         return None
     shapes = [jax.ShapeDtypeStruct(aval.shape, aval.dtype, weak_type=aval.weak_type) for aval in avals[:-1]]
+    own = fingerprint.of_program(closed, "")
     modes = [True] if any(aval.dtype.itemsize == 8 for aval in avals) else [False, True]
     for (function, rule), is_x64 in itertools.product(_candidates(name, avals[:-1], avals[-1]), modes):
         with jax.enable_x64(is_x64), jax.numpy_rank_promotion("allow"):
             calls = jax.make_jaxpr(function)(*shapes).eqns
-        if len(calls) == 1 and str(calls[0].params.get("jaxpr")) == str(closed):
+        if [fingerprint.of_program(call.params["jaxpr"], "") for call in calls if "jaxpr" in call.params] == [own]:
             return jax.jit(functools.partial(_finished, rule, avals[-1]))
     return None
 
@@ -156,7 +164,7 @@ def _finished(rule: Callable[..., Form], aval: Any, *args: Any) -> Form:
 def apply(eqn: Equation, args: Sequence[Any]) -> Form | None:
     """The result of a jitted call, if it is one of these functions and an operand is not exact."""
     name = eqn.params["name"]
-    if first_opaque(args) or not any(isinstance(arg, Form) for arg in args):
+    if name not in _NAMES or first_opaque(args) or not any(isinstance(arg, Form) for arg in args):
         return None
     has_knots = name == "_interp" and len(args) > 2 and is_concrete(args[1]) and np.ndim(args[1]) == 1
     if has_knots and not (np.diff(np.asarray(args[1], float)) > 0).all():

@@ -90,7 +90,7 @@ RULES: dict[str, Rule] = {
     "while": Rule("runs", None, ALL, _any("cond_jaxpr", "cond_nconsts", "body_jaxpr", "body_nconsts")),
     "platform_index": Rule("always", rules.platform_index, INTEGERS, _any("platforms")),
     # Moving elements.
-    **_each("copy stop_gradient", Rule("same", None, ALL)),
+    **_each("copy stop_gradient optimization_barrier", Rule("same", None, ALL)),
     "name": Rule("same", None, ALL, _any("name")),
     "device_put": Rule("same", None, ALL, _any("devices", "srcs", "copy_semantics")),
     "broadcast_in_dim": Rule("moves", indexing.move, ALL, _any("shape", "broadcast_dimensions") | _UNSHARDED),
@@ -143,7 +143,7 @@ RULES: dict[str, Rule] = {
     "reduce_prod": Rule("rounds", rules.fold(rules.factor), NUMBERS, _AXES),
     "reduce_max": Rule("rounds", rules.fold(rules.maximum), ALL, _AXES),
     "reduce_min": Rule("rounds", rules.fold(rules.minimum), ALL, _AXES),
-    **_each("argmax argmin", Rule("always", rules.arg_extreme, ALL, _any("axes", "index_dtype"))),
+    **_each("argmax argmin", Rule("exact", rules.arg_extreme, ALL, _any("axes", "index_dtype"))),
     "dot_general": Rule("rounds", rules.bilinear, ALL, _PRODUCT),
     "conv_general_dilated": Rule("rounds", rules.bilinear, NUMBERS, _PRODUCT | _WINDOWS),
     **_each("cumprod cummax cummin", Rule("exact", rules.on_decided, WHOLE, _RUNNING)),

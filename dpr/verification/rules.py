@@ -17,6 +17,7 @@ from jax import lax
 from dpr.verification import arithmetic as ar
 from dpr.verification import functions, rounding
 from dpr.verification.affine import (
+    Bounds,
     Form,
     align,
     floor_of,
@@ -35,7 +36,7 @@ Apply = Callable[..., Any]
 
 _EXPONENTS = {  # for functions that are, or may become, exp(g(x)): |g|, by which a rounding of g(x) is magnified
     **dict.fromkeys(["exp", "exp2", "expm1", "sinh", "cosh"], jnp.abs),
-    "erfc": lambda x: jnp.square(jnp.maximum(x, 0)),
+    "erfc": lambda x: jnp.square(jnp.maximum(x, 0) + 2),  # with a few more roundings in its polynomial
 }
 _SATURATING = {"tanh", "logistic", "expm1"}  # as computed, they stay in their range; erf does not
 
@@ -137,6 +138,13 @@ def _exponential_error(exponent: jax.Array, dtype: Any) -> jax.Array:
     return rounding.tolerance(dtype) + jnp.expm1(2 * rounding.unit(dtype) * exponent)
 
 
+def relative_error(name: str, bounds: Bounds, dtype: Any) -> Any:
+    """Of an elementary function as it is executed, for arguments within `bounds`."""
+    if name not in _EXPONENTS:
+        return rounding.tolerance(dtype)
+    return _exponential_error(jnp.maximum(*map(_EXPONENTS[name], bounds)), dtype)
+
+
 def _inside(form: Form, least: float, most: float) -> Form:
     assert form.limits is not None
     return form.replace(limits=(jnp.maximum(form.limits[0], least), jnp.minimum(form.limits[1], most)))
@@ -147,10 +155,7 @@ def curve(eqn: Equation, x: Any) -> Form:
     result = functions.apply(CURVES[name], x)
     if CURVES[name].is_exact:  # XLA drops the absolute value of a square
         return result.replace(growth=x.growth)
-    error: Any = rounding.tolerance(dtype)
-    if name in _EXPONENTS:
-        error = _exponential_error(jnp.maximum(*map(_EXPONENTS[name], x.bounds)), dtype)
-    result = rounding.approximate(result, error)
+    result = rounding.approximate(result, relative_error(name, x.bounds, dtype))
     return _inside(result, *CURVES[name].span) if name in _SATURATING else result
 
 
