@@ -211,7 +211,7 @@ def _in_memory(tree: Any) -> Any:
 
     `done` could then end a run whose state is a rounding error short of the goal. The prover relies on this.
     """
-    return jax.lax.optimization_barrier(tree)
+    return jax.tree.map(jax.lax.optimization_barrier, tree)
 
 
 def _is_done(system: System, state: Any) -> jax.Array:

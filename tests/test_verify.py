@@ -133,7 +133,7 @@ def test_saved_cells_are_checked_again_and_not_trusted():
 def test_what_holds_only_in_real_arithmetic_is_not_proved():
     problem = toys.static(lambda a: jnp.floor(a + 2.0**25) - 2.0**25, "always (y >= 0.5)", a=(1.1, 1.9))
     assert dpr.verify(0, problem).status == "falsified"
-    assert prover_alone(problem).status == "unknown"
+    assert briefly(problem).status == "unknown"
 
 
 def test_nan_weights_are_falsified():
