@@ -25,8 +25,8 @@ from benchmarks.differential.compare import FAULTS, Result, compare, execute, pr
 from benchmarks.differential.programs import generate
 
 CHUNK = 125  # programs that are compiled together
-CHUNKS_IN_A_LIFE = 100  # of a worker, whose caches make it faster and larger as it goes
-LOOP_EVERY = 500  # seeds, for a program that is also put in a closed loop
+CHUNKS_IN_A_LIFE = 200  # of a worker, whose caches make it faster and larger as it goes
+LOOP_EVERY = 499  # seeds, for a program that is also put in a closed loop; a prime, so that some are optimised
 OPTIMISE_HELP = """seeds for each program that is compiled just as dpr compiles it. The others keep XLA's rewrites and
 fusions, but not LLVM's optimisations, such as fused multiply-adds, which take two thirds of the time to compile"""
 

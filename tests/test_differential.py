@@ -17,7 +17,7 @@ def slow(*values):
 
 
 def written(body):
-    return Program(1, f"def program(x, y):\n    return ({body},)", (), "float32", False, "single", False)
+    return Program(1, f"def program(x, y):\n    return ({body},)", (), "float32", False, "unoptimised", False)
 
 
 @pytest.mark.parametrize("seeds", [range(1, 71), slow(range(71, 2001))])

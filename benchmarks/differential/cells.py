@@ -40,7 +40,7 @@ def cells(program):
 
     scale = rng.choice([0.1, 1, 1, 1, 3, 10], NUM_CELLS)
     least, most = np.log2(float(info.smallest_subnormal)), np.log2(float(info.max)) - 3
-    exponents = [rng.uniform(least, least + 2 * info.nmant), most, most / 2 + 1, *rng.uniform(least, most, 2)]
+    exponents = [rng.uniform(least, info.minexp), info.minexp + 1, most, most / 2 + 1, *rng.uniform(least, most, 2)]
     scale[-NUM_EXTREME:] = 2.0 ** rng.permutation([*exponents, *rng.uniform(-12, 12, NUM_EXTREME - len(exponents))])
     scale, width = each_cell(scale), each_cell(WIDTHS)
     with np.errstate(all="ignore"):

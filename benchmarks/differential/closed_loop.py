@@ -2,6 +2,7 @@
 
 import random
 import traceback
+from unittest import mock
 
 import jax
 import jax.numpy as jnp
@@ -9,6 +10,8 @@ import numpy as np
 
 import dpr
 from benchmarks.differential.compare import Result
+from benchmarks.differential.evaluator import ONE_THREAD, QUICKLY
+from dpr.evaluate import compiler
 from dpr.verification.cells import Cells
 from dpr.workflows.prove import bounder
 
@@ -75,11 +78,13 @@ def sample(seed, dim):
 
 
 def compare(program):
+    options = compiler.options() | (QUICKLY if program.execution == "unoptimised" else ONE_THREAD)
     with jax.enable_x64(program.is_x64):
         problem, policy, description = build(program)
         cells, points = sample(program.seed, problem.box.dim)
         try:
-            lower = bounder(problem, policy)(cells)[0]
+            with mock.patch.object(compiler, "options", lambda: options):
+                lower = bounder(problem, policy)(cells)[0]
         except NotImplementedError as error:
             return Result("refused", str(error))
         except Exception:

@@ -28,6 +28,8 @@ PHRASES = {
     "mode": "mode={'clip';'fill';'drop';None}",
     "positive": "(jnp.abs({a}) + {0.0;1e-3;0.5;1.0})",
     "unit": "{jnp.tanh({a});jnp.clip({a}, -1, 1);jnp.sin({a})}",
+    "identity": "(lambda v: {jnp.maximum(v, v);jnp.where({test}, v, v * 1);jnp.minimum(v, jnp.inf);{idle_loop}})",
+    "idle_loop": "lax.fori_loop(0, {1;3}, lambda i, c: c * 1, v)",
     "weights": "jnp.array([{k}, {k}, {k}, {k}], {T})",
     "matrix": "jnp.array([[{k}, {k}, {k}, {k}], [{k}, 1, 0, {k}], [-2, {k}, {k}, 0], [{k}, 0, {k}, {h}]], {T})",
     "knots": "jnp.array({[-1, 0, 0.5, 2];[-2, 0.1, 0.1, 3];[0, 1e-3, 1, 100]}, {T})",
@@ -90,6 +92,9 @@ jnp.exp({a}) {*;/} jnp.exp({b})
 ({h} {-;/} {a}) {+;-;*;/} {h}
 ({a} * {h} + {b} * {h}) * {{h};{k}}
 ({unit} + {h}) - {h}
+{identity}({a} {*;/} {h}) {*;/} {h}
+{identity}({{a};{unit}} + {h}) - {h}
+sum(jnp.minimum({a}, jnp.finfo({T}).max / n) * {0.125;0.1} for n in (4.1, 4.2, 4.3, 4.4, 4.5))
 jnp.{abs;square;negative;sqrt}({a} * {h}) * {h}
 {a}.astype({jnp.bfloat16;jnp.float16;jnp.float32}).astype({T}) {+;-} {{a};{b}}
 """
@@ -161,6 +166,7 @@ jnp.dot({matrix}, {a}, precision={'highest';'high';'default';'F32_F32_F32'})
 lax.dot({matrix}, {a}, preferred_element_type=jnp.{bfloat16;float16;float32}).astype({T})
 lax.dot({a}, {matrix}.astype(jnp.{bfloat16;int8}), preferred_element_type=jnp.float32).astype({T})
 ({matrix} @ ({a} * {h})) {*;/} {h}
+({a} * {h}) @ jnp.full((4{,;, 4}), {h}, {T}) + {b}
 ({a} * {h}).{sum;prod}() * {h} + {b}
 lax.conv_general_dilated({a}.reshape(1, 2, 2), {b}.reshape(2, 1, 2), [1], 'SAME', feature_group_count=2).ravel()
 {a}.{mean;var}() + {b}
