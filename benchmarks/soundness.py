@@ -13,6 +13,7 @@ import gc
 import hashlib
 import multiprocessing
 import queue
+import resource
 import sys
 import time
 import warnings
@@ -26,6 +27,7 @@ from benchmarks.differential.programs import generate
 
 CHUNK = 125  # programs that are compiled together
 CHUNKS_IN_A_LIFE = 200  # of a worker, whose caches make it faster and larger as it goes
+MAX_MEMORY = 6 * 2**30  # bytes, at which a worker is replaced early
 LOOP_EVERY = 499  # seeds, for a program that is also put in a closed loop; a prime, so that some are optimised
 OPTIMISE_HELP = """seeds for each program that is compiled just as dpr compiles it. The others keep XLA's rewrites and
 fusions, but not LLVM's optimisations, such as fused multiply-adds, which take two thirds of the time to compile"""
@@ -96,16 +98,14 @@ def _prepare_worker():
 
 
 class Worker:
-    """A process that is replaced when it has grown old, or when XLA has brought it down."""
+    """A process that is replaced when it has grown old or large, or when XLA has brought it down."""
 
     def __init__(self, **settings):
         self.settings, self.pool, self.age = settings, None, 0
 
     def call(self, function, *args):
-        if self.pool is None or self.age >= CHUNKS_IN_A_LIFE:
-            self.close()
+        if self.pool is None:
             self.pool = concurrent.futures.ProcessPoolExecutor(1, multiprocessing.get_context("spawn"), _prepare_worker)
-        self.age += 1
         try:
             return self.pool.submit(function, *args).result()
         except concurrent.futures.BrokenExecutor:
@@ -120,6 +120,9 @@ class Worker:
     def check(self, seeds):
         """If the process dies, find the program that kills it. That is a crash, unless it does so with no prover."""
         if tally := self.call(functools.partial(check, **self.settings), seeds):
+            self.age += 1
+            if self.age >= CHUNKS_IN_A_LIFE or self.call(_is_large):
+                self.close()
             return tally
         if len(seeds) > 1:
             tally = self.check(seeds[: len(seeds) // 2])
@@ -129,6 +132,10 @@ class Worker:
         outcome = "crash" if self.call(_can_run, program) else "unrunnable"
         tally.record(tally.outcomes, program, Result(outcome, "the process died"))
         return tally
+
+
+def _is_large():
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024) > MAX_MEMORY
 
 
 def _can_run(program):
