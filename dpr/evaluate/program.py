@@ -9,7 +9,7 @@ import jax
 import numpy as np
 from jax.extend import core
 
-from dpr.evaluate import fingerprint
+from dpr.evaluate import fingerprint, guards
 
 # JAX also caches the traces of the user's own `jit`s, loop bodies and branches. A context that it has not seen
 # before makes all those caches miss.
@@ -75,4 +75,4 @@ def _detached_equations(jaxpr: core.Jaxpr) -> core.Jaxpr:
         eqn.replace(invars=_detached(eqn.invars), params={key: _detached(value) for key, value in eqn.params.items()})
         for eqn in jaxpr.eqns
     ]
-    return jaxpr.replace(eqns=eqns, outvars=_detached(jaxpr.outvars))
+    return jaxpr.replace(eqns=guards.guarded(eqns), outvars=_detached(jaxpr.outvars))

@@ -27,13 +27,13 @@ _ELEMENTWISE = {
     **{name: name.title() for name in ("add", "sub", "mul", "div", "neg", "abs", "max", "min", "exp", "log",
        "sqrt", "sin", "cos", "tan", "atan", "tanh", "erf", "pow", "sign", "floor", "ceil", "and", "or", "not")},
     "logistic": "Sigmoid", "gt": "Greater", "ge": "GreaterOrEqual", "lt": "Less", "le": "LessOrEqual",
-    "eq": "Equal", "copy": "Identity", "stop_gradient": "Identity",
+    "eq": "Equal", "copy": "Identity", "distinct_copy": "Identity", "stop_gradient": "Identity",
 }  # fmt: skip
 _REDUCTIONS = {f"reduce_{name}": f"Reduce{name.title()}" for name in ("sum", "prod", "max", "min")}
 _CALLS = ("jit", "custom_jvp_call", "custom_vjp_call")
 # Operations that only rearrange the values of their first operand.
 _MOVES = ("reshape", "squeeze", "transpose", "broadcast_in_dim", "slice", "dynamic_slice", "split", "unstack",
-          "gather", "rev", "copy", "convert_element_type", "neg")  # fmt: skip
+          "gather", "rev", "copy", "distinct_copy", "convert_element_type", "neg")  # fmt: skip
 _OPSET = 18
 
 

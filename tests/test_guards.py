@@ -1,0 +1,47 @@
+"""Updates and lookups that XLA gets wrong by itself give NumPy's values through dpr."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from jax import lax
+
+import dpr
+from dpr.evaluate.program import Program
+
+SHIFTS = {
+    "set": lambda v: v.at[1:].set(v[:-1]),
+    "slice": lambda v: lax.dynamic_update_slice(v, v[:-1], [1]),
+    "jitted": jax.jit(lambda v: v.at[1:].set(v[:-1])),
+    "in a loop": lambda v: lax.fori_loop(0, 1, lambda _, v: v.at[1:].set(v[:-1]), v),
+    "add": lambda v: v.at[1:].add(v[:-1] - v[1:]),
+}
+
+
+@pytest.mark.parametrize(
+    ("name", "dtype"), [*((name, float) for name in SHIFTS), *(("set", dtype) for dtype in (int, bool, jnp.bfloat16))]
+)
+def test_a_delay_line_shifts(name, dtype):
+    start = np.array([[1, 0, 3, 0, 5, 6]]).astype(dtype)
+    step = Program(lambda s: SHIFTS[name](s[0])[None], jnp.asarray(start))
+    run = jax.jit(lambda s: lax.scan(lambda s, _: (step(s),) * 2, s, length=3)[1])
+    expected = np.stack([start[:, np.maximum(np.arange(6) - n, 0)] for n in (1, 2, 3)])
+    np.testing.assert_array_equal(run(start), expected)
+    np.testing.assert_array_equal(jax.vmap(run)(np.stack([start] * 3)), [expected] * 3)
+
+
+def test_a_lookup_in_a_rolled_array_clamps_its_index():
+    table = 10 * jnp.arange(9.0)
+    lookup = Program(lambda x, shift, start: lax.dynamic_slice(jnp.roll(x, shift), [start], [4]), table, 4, 12)
+    np.testing.assert_array_equal(jax.jit(lambda *args: lookup(*args))(table, 4, 12), np.roll(table, 4)[5:])
+
+
+def test_a_plant_with_a_delay_line_is_simulated_differentiated_and_proved():
+    def step(line, action, env):
+        return jnp.interp(line[0].at[1:3].set(line[0, :2]), jnp.arange(6.0), jnp.arange(6.0))[None]
+
+    system = dpr.System(lambda env, key: jnp.arange(1.0, 5)[None] + env["a"], step, lambda s: {"z": s[0, 2]}, 1.0, 2)
+    problem = dpr.Problem(system, dpr.Box(a=(0.1, 0.2)), "always[1,1] (z >= 1.5)")
+    value, slope = jax.value_and_grad(lambda a: dpr.robustness(problem, None, {"a": a}))(0.125)
+    assert (value, slope) == (0.625, 1)
+    assert dpr.verify(0, problem, search=False, samples=256).status == "proved"
