@@ -44,4 +44,4 @@ def test_a_plant_with_a_delay_line_is_simulated_differentiated_and_proved():
     problem = dpr.Problem(system, dpr.Box(a=(0.1, 0.2)), "always[1,1] (z >= 1.5)")
     value, slope = jax.value_and_grad(lambda a: dpr.robustness(problem, None, {"a": a}))(0.125)
     assert (value, slope) == (0.625, 1)
-    assert dpr.verify(0, problem, search=False, samples=256).status == "proved"
+    assert dpr.verify(0, problem, search=False, samples=256, timeout=60).status == "proved"

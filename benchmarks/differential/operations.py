@@ -14,7 +14,8 @@
 The names in `PHRASES` are filled in too. All the values of a program are scalars, or all are vectors of four.
 
 Two forms are avoided, because XLA itself gets them wrong on a CPU. It can update an array in place from an
-overlapping slice of the same array, and its compiler dies on `lax.rem(n, n)` if it can tell that n is 0.
+overlapping slice of the same array, which dpr guards against (tests/test_guards.py). And its compiler dies
+on `lax.rem(n, n)` if it can tell that n is 0.
 """
 
 from typing import NamedTuple

@@ -28,7 +28,7 @@ class Program:
     def __init__(self, function: Callable[..., Any], *examples: Any, inline: bool = False) -> None:
         with _context(next(_serial_numbers)), jax.disable_jit(inline), jax.default_matmul_precision("highest"):
             traced, self.shapes = jax.make_jaxpr(lambda *args: function(*args), return_shape=True)(*examples)
-        self.jaxpr: core.ClosedJaxpr = _detached(traced)
+        self.jaxpr: core.ClosedJaxpr = detached(traced)
         self.is_x64: bool = jax.config.read("jax_enable_x64")
         self.__name__ = getattr(function, "__name__", "function")
         interface = f"{fingerprint.describe(examples)} -> {fingerprint.describe(self.shapes)}"
@@ -57,22 +57,22 @@ def _has_loop(jaxpr: core.Jaxpr) -> bool:
     )
 
 
-def _detached(value: Any) -> Any:
-    """A jaxpr, or part of one, with its NumPy arrays copied. A trace holds the user's own, which can be written to."""
+def detached(value: Any) -> Any:
+    """A jaxpr, or part of one, with `guards`, and with copies of its NumPy arrays, which the user can write to."""
     if isinstance(value, core.ClosedJaxpr):
-        return core.ClosedJaxpr(_detached_equations(value.jaxpr), _detached(list(value.consts)))
+        return core.ClosedJaxpr(_detached_equations(value.jaxpr), detached(list(value.consts)))
     if isinstance(value, core.Jaxpr):
         return _detached_equations(value)
     if isinstance(value, core.Literal):
-        return core.Literal(_detached(value.val), value.aval)
+        return core.Literal(detached(value.val), value.aval)
     if type(value) in (tuple, list):
-        return type(value)(map(_detached, value))
+        return type(value)(map(detached, value))
     return value.copy() if isinstance(value, np.ndarray) else value
 
 
 def _detached_equations(jaxpr: core.Jaxpr) -> core.Jaxpr:
     eqns = [
-        eqn.replace(invars=_detached(eqn.invars), params={key: _detached(value) for key, value in eqn.params.items()})
+        eqn.replace(invars=detached(eqn.invars), params={key: detached(value) for key, value in eqn.params.items()})
         for eqn in jaxpr.eqns
     ]
-    return jaxpr.replace(eqns=guards.guarded(eqns), outvars=_detached(jaxpr.outvars))
+    return jaxpr.replace(eqns=guards.guarded(eqns), outvars=detached(jaxpr.outvars))

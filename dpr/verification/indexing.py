@@ -1,4 +1,7 @@
-"""Rules that move elements: reshaping, slicing, look-ups and updates, at indices that a cell may not decide."""
+"""Rules that move elements: reshaping, slicing, look-ups and updates, at indices that a cell may not decide.
+
+XLA compiles the prover too, so its own updates need the same guard as the simulator's.
+"""
 
 import functools
 import math
@@ -9,6 +12,7 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
+from dpr.evaluate.guards import distinct_copy
 from dpr.verification import arithmetic, rounding
 from dpr.verification.affine import Form, interval, lift, spoil, widen, without_limits
 
@@ -113,7 +117,8 @@ def look_up(eqn: Equation, table: Any, *indices: Any) -> Form:
 
 def update_slice(eqn: Equation, operand: Any, update: Any, *indices: Any) -> Form:
     starts, is_decided = decided(indices, eqn.invars[2:])
-    return spoil(rearrange(lambda x, new: eqn.primitive.bind(x, new, *starts), operand, update), is_decided)
+    result = rearrange(lambda x, new: eqn.primitive.bind(distinct_copy.bind(x), new, *starts), operand, update)
+    return spoil(result, is_decided)
 
 
 def scatter(eqn: Equation, operand: Any, indices: Any, updates: Any) -> Form:
@@ -123,13 +128,13 @@ def scatter(eqn: Equation, operand: Any, indices: Any, updates: Any) -> Form:
     operand, updates, dtype = lift(operand), lift(updates), eqn.outvars[0].aval.dtype
 
     def add(x: jax.Array, new: jax.Array) -> jax.Array:
-        return lax.scatter_add(x, indices, new, **options)
+        return lax.scatter_add(distinct_copy.bind(x), indices, new, **options)
 
     hits = add(jnp.zeros(operand.shape), jnp.ones(updates.shape))
     if eqn.params["mode"] == lax.GatherScatterMode.PROMISE_IN_BOUNDS:
         is_decided &= hits.sum() == math.prod(updates.shape)
     if eqn.primitive.name == "scatter":
-        result = rearrange(lambda x, new: lax.scatter(x, indices, new, **options), operand, updates)
+        result = rearrange(lambda x, new: lax.scatter(distinct_copy.bind(x), indices, new, **options), operand, updates)
         return spoil(result, is_decided & (hits <= 1))
     result = rearrange(add, without_limits(operand), without_limits(updates))
     result = rounding.summed(result, 1 + math.prod(updates.shape), dtype)

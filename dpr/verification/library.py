@@ -12,7 +12,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from dpr.evaluate import fingerprint
+from dpr.evaluate import fingerprint, program
 from dpr.verification import affine, arithmetic, functions, primitives, rounding, rules
 from dpr.verification.affine import Form, is_float, lift
 from dpr.verification.indexing import Equation, rearrange
@@ -146,14 +146,19 @@ def _recognise(name: str, closed: Any) -> Callable[..., Form] | None:
     if len(closed.out_avals) != 1 or closed.consts or not all(primitives.is_supported(a) and a.size for a in avals):
         return None
     shapes = [jax.ShapeDtypeStruct(aval.shape, aval.dtype, weak_type=aval.weak_type) for aval in avals[:-1]]
-    own = fingerprint.of_program(closed, "")
+    own = _fingerprint(closed)
     modes = [True] if any(aval.dtype.itemsize == 8 for aval in avals) else [False, True]
     for (function, rule), is_x64 in itertools.product(_candidates(name, avals[:-1], avals[-1]), modes):
         with jax.enable_x64(is_x64), jax.numpy_rank_promotion("allow"):
             calls = jax.make_jaxpr(function)(*shapes).eqns
-        if [fingerprint.of_program(call.params["jaxpr"], "") for call in calls if "jaxpr" in call.params] == [own]:
+        if [_fingerprint(call.params["jaxpr"]) for call in calls if "jaxpr" in call.params] == [own]:
             return jax.jit(functools.partial(_finished, rule, avals[-1]))
     return None
+
+
+def _fingerprint(closed: Any) -> fingerprint.Fingerprint:
+    """The same whether or not the program has been given its guards already."""
+    return fingerprint.of_program(program.detached(closed), "")
 
 
 def _finished(rule: Callable[..., Form], aval: Any, *args: Any) -> Form:
