@@ -76,6 +76,11 @@ def _gap(x: Any, y: Any) -> Bounds:
     return x_low - y_high, x_high - y_low
 
 
+def _if_same(a: jax.Array | None, b: jax.Array | None) -> jax.Array | None:
+    """The terms or the growth of a choice between two values that XLA may find to be one, and then drop the choice."""
+    return None if a is None or b is None else jnp.minimum(a, b)
+
+
 def maximum(x: Any, y: Any, dtype: Any) -> Form:
     """y + relu(x - y), with relu bounded by its secant and a parallel line."""
     if not isinstance(x, Form):
@@ -90,7 +95,9 @@ def maximum(x: Any, y: Any, dtype: Any) -> Form:
     result = combine([(slope, x), (1 - slope, y)], 0 * error, error)
     mass = slope * x.extent + (1 - slope) * y.extent + error
     if is_idle is False:
-        return result.replace(limits=limits, mass=mass)
+        return result.replace(
+            limits=limits, mass=mass, terms=_if_same(x.hidden, y.hidden), growth=_if_same(x.growth, y.growth)
+        )
     is_idle = jnp.broadcast_to(is_idle, x.shape)
     terms, growth = jax.tree.map(lambda part: jnp.where(is_idle, part, 0), (x.hidden, x.growth))
     return result.replace(limits=limits, mass=jnp.where(is_idle, x.size, mass), terms=terms, growth=growth)
@@ -132,9 +139,10 @@ def either(x: Any, y: Any, is_x: jax.Array, is_y: jax.Array) -> Form:
         return jnp.where(jnp.broadcast_to(is_x, a.shape), a, jnp.where(jnp.broadcast_to(is_y, a.shape), b, c))
 
     def inherit(a: jax.Array | None, b: jax.Array | None) -> jax.Array | None:
-        """XLA regroups across a choice only if it knows the outcome, and then so does the cell."""
-        none = jnp.zeros(x.shape)
-        return None if a is None and b is None else pick(none if a is None else a, none if b is None else b, none)
+        """If XLA knows the outcome of a choice, then so does the cell."""
+        if a is None and b is None:
+            return None
+        return pick(*(jnp.zeros(x.shape) if part is None else part for part in (a, b, _if_same(a, b))))
 
     rows, radius, low, high, mass = map(pick, *options)
     return Form(rows, radius, (low, high), mass, inherit(x.hidden, y.hidden), inherit(x.growth, y.growth))
@@ -150,16 +158,16 @@ def select(which: Any, *cases: Any) -> Form:
     return result
 
 
-def bilinear(function: Callable[[jax.Array, jax.Array], jax.Array], x: Any, y: Any, lost: float) -> Form:
-    """A matrix product or a convolution. The mass takes each weight to be larger by `lost`."""
+def bilinear(function: Callable[[jax.Array, jax.Array], jax.Array], x: Any, y: Any) -> Form:
+    """A matrix product or a convolution."""
     if not isinstance(x, Form) and isinstance(y, Form):
-        return bilinear(lambda a, b: function(b, a), y, x, lost)
+        return bilinear(lambda a, b: function(b, a), y, x)
     is_linear = not isinstance(y, Form) and is_float(jnp.result_type(y))
     x, y = lift(x), lift(y)
-    weights = jnp.abs(y.centre) + lost
+    weights = jnp.abs(y.centre)
     rows, radius = jax.vmap(function, (0, None))(x.rows, y.centre), function(x.radius, weights)
     if is_linear:
         return Form(rows, radius, mass=function(x.size, weights))
     other = jax.vmap(function, (None, 0))(x.centre, y.rows.at[0].set(0))
     error = function(jnp.abs(x.centre), y.radius) + function(x.spread, y.spread)
-    return add(Form(rows, radius), Form(other, error)).replace(mass=function(x.extent, y.extent + lost))
+    return add(Form(rows, radius), Form(other, error)).replace(mass=function(x.extent, y.extent))

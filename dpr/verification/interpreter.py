@@ -198,7 +198,7 @@ class Interpreter:
         if not 1 < x.radius.size == x.shape[contracted[side][0]] or len(types) > 1 or not is_float(*types):
             return None
         args = [*args]
-        args[side] = Form(x.rows, affine.reserve(x), mass=x.size)  # the rest of the radius moves to the new rows
+        args[side] = Form(x.rows, affine.reserve(x), mass=x.size, growth=x.growth)  # the radius moves to new rows
         (result,) = step(*args)
         matrix = jnp.moveaxis(matrix, contracted[1 - side][0], 0).astype(jnp.float64).reshape(x.radius.size, -1)
         named = (x.radius.reshape(-1, 1) * matrix).reshape(-1, *result.shape)

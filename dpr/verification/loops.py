@@ -19,12 +19,16 @@ Run = Callable[..., list[Any]]
 
 
 def stored(new: Any, old: Any) -> Any:
-    """A carry after one iteration. XLA does not regroup across iterations, but moves what never changes outside."""
+    """A carry after one iteration. XLA does not regroup across iterations.
+
+    It may find that the body changes nothing, though, so what could be regrouped at the start still can.
+    """
 
     def store(value: Any, before: Any) -> Any:
         if not isinstance(value, Form) or value is before:
             return value
-        return Form(value.rows, value.radius, value.bounds)
+        terms, growth = (before.terms, before.growth) if isinstance(before, Form) else (None, None)
+        return Form(value.rows, value.radius, value.bounds, terms=terms, growth=growth)
 
     return jax.tree.map(store, new, old, is_leaf=is_value)
 

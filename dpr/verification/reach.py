@@ -135,7 +135,7 @@ class Reach:
         self.num_equations = sum(_size(part.jaxpr.jaxpr) for part in (self.decide, self.move, self.observe))
         self.is_large = _size(self.move.jaxpr.jaxpr) > 150
         size = sum(math.prod(x.shape) for x in jax.tree.leaves(run.state) if jnp.issubdtype(x.dtype, jnp.floating))
-        self.num_rows = len(free) + 8 + max(min(8 * size, 256), 2 * size)
+        self.num_rows = len(free) + 8 + max(min(16 * size, 256), 2 * size)
 
     @_as_unknown()
     def __call__(self, problem: Problem, policy: Policy | None, low: jax.Array, high: jax.Array) -> tuple[Any, Any]:

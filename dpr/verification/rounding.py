@@ -12,6 +12,7 @@ XLA also regroups what was written, whenever it sees constants or divisors in it
 - (x · a) · b becomes x · (a · b), and x / a / b becomes x / (a · b). The relative error is the same, but a part of
   the product may overflow or be flushed to 0. The growth, the product of all factors above 1, bounds both.
 - n terms of a reduction or a matrix product are added in any order, for an error of (1 + u)ⁿ - 1 times the mass.
+  A matrix product, whose terms mostly cancel, has the closer bound of `summed_products`.
 - exp(a) · exp(b) becomes exp(a + b), and the like, so such functions pay for a rounding of their argument too.
   Rewrites that only remove operations, as in log(exp(x)) and sqrt(x · x), come closer to the real result.
 
@@ -101,6 +102,9 @@ def add(x: Any, y: Any, dtype: Any) -> Form:
     for form, other, value in ((a, b, y), (b, a, x)):
         if form.growth is not None and not isinstance(value, Form):  # XLA drops the addition of a constant 0
             growth = jnp.where(other.centre == 0, form.growth, 0)
+    if a.growth is not None and b.growth is not None:  # x · c + y · c becomes (x + y) · c
+        growth = jnp.where(jnp.minimum(a.growth, b.growth) > 0, a.growth + b.growth, 0)
+        result = spoil(result, growth * floor_of(dtype) < 1)
     return _charged(result, share, limits).replace(terms=terms, growth=growth)
 
 
@@ -146,6 +150,19 @@ def summed(result: Form, count: int, dtype: Any) -> Form:
     """A real sum of `count` terms without limits, as it is executed in any order."""
     result = _charged(result, accumulated(dtype, count), None)
     return result.replace(radius=result.radius + count * floor_of(dtype)) if is_float(dtype) else result
+
+
+def summed_products(result: Form, cancelled: jax.Array, count: int, dtype: Any) -> Form:
+    """A sum of `count` products, whose size is below their mass by at least `cancelled`.
+
+    A partial sum is at most the sum of the positive terms, or of the negative ones: the mass less half of what
+    cancels. A rounding is at most u times the power of two below that. Each product is rounded once besides.
+    """
+    mass = result.size
+    partial = mass * (1 + accumulated(dtype, count + 1)) - cancelled / 2
+    power_of_two = lax.bitcast_convert_type(lax.bitcast_convert_type(partial, jnp.int64) >> 52 << 52, jnp.float64)
+    error = count * (unit(dtype) * power_of_two + floor_of(dtype)) + (unit(dtype) + SLACK * (1 + count / 1024)) * mass
+    return result.replace(radius=result.radius + error, mass=mass + error)
 
 
 def cast(x: Any, old: Any, new: Any) -> Form:

@@ -156,6 +156,8 @@ def curve(eqn: Equation, x: Any) -> Form:
     if CURVES[name].is_exact:  # XLA drops the absolute value of a square
         return result.replace(growth=x.growth)
     result = rounding.approximate(result, relative_error(name, x.bounds, dtype))
+    if name == "asin" and result.limits:  # it halves its argument on the way, and the half may be flushed
+        result = result.replace(limits=rounding.padded(result.limits, 4 * floor_of(dtype), result.limits))
     return _inside(result, *CURVES[name].span) if name in _SATURATING else result
 
 
@@ -359,17 +361,22 @@ def bilinear(eqn: Equation, x: Any, y: Any) -> Form:
     options = {**eqn.params, "preferred_element_type": np.dtype(np.float64), "precision": None}
     function, dtype, count = functools.partial(eqn.primitive.bind, **options), _dtype(eqn), _num_products(eqn)
     if not is_float(dtype):
-        return rounding.summed(ar.bilinear(function, x, y, 0), count, dtype)
+        return rounding.summed(ar.bilinear(function, x, y), count, dtype)
     types = [var.aval.dtype for var in eqn.invars]
     x, y = (
         value if rounding.holds(dtype, old) else within(rounding.cast(value, old, dtype), dtype)
         for value, old in zip((x, y), types, strict=True)
     )
-    # A weight that is flushed to 0 is covered by the rounding of a slightly larger one.
-    result = ar.bilinear(function, x, y, floor_of(dtype) / rounding.accumulated(dtype, count + 1))
+    result, (x, y) = ar.bilinear(function, x, y), map(lift, (x, y))
+    # The sum is below its mass by at least as much as it is at the centre.
+    cancelled = function(jnp.abs(x.centre), jnp.abs(y.centre)) - jnp.abs(result.centre)
+    flushed = count * floor_of(dtype) * (x.size.max() + y.size.max())  # an operand that is read as 0
+    result = result.replace(radius=result.radius + flushed)
     if eqn.primitive.name == "conv_general_dilated":  # the padding's zeros are multiplied by the kernel too
-        result = spoil(result, jnp.isfinite(lift(y).spread).all())
+        result = spoil(result, jnp.isfinite(y.spread).all())
+    if count == 1 or x.growth is not None or y.growth is not None:  # a factor may move to the other operand
+        result = rounding.regrouped(result, function(rounding.growth_of(x), rounding.growth_of(y)), True, dtype)
     is_highest = eqn.params["precision"] == (lax.Precision.HIGHEST,) * 2
     if not is_highest and np.float32 in (*types, dtype):
         result = rounding.approximate(result, rounding.accumulated(jnp.bfloat16, 2))
-    return rounding.summed(result, count + 1, dtype)
+    return rounding.summed_products(result, cancelled, count, dtype)
