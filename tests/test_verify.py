@@ -216,3 +216,10 @@ def test_a_finite_horizon_never_proves_a_rule_for_all_time():
         assert (endless.status, endless.proved_volume, endless.lower_bound) == ("unknown", 0, -np.inf)
         assert "all time" in endless.reason and "100% of the box is safe for the first 0.5 s" in endless.reason
     assert dpr.verify(0, dpr.Problem(system, dpr.Box(x=(0, 0.6)), "always[0,inf] (x <= 1)")).status == "falsified"
+
+
+def test_a_policy_that_is_a_lookup_table_is_proved_in_one_cell():
+    system = dpr.System(lambda env, key: env["x"], lambda x, u, env: x + u, lambda x: {"x": x}, 1.0, 3)
+    policy = dpr.Policy(lambda w, x: jnp.interp(x, jnp.array([-1, -0.3, 0.4, 1]), w), np.array([0.5, 0.2, -0.2, -0.5]))
+    verdict = prover_alone(dpr.Problem(system, dpr.Box(x=(-1, 1)), "always[3,3] (abs(x) <= 0.5)"), policy)
+    assert verdict.status == "proved" and len(verdict.proof.proved.low) == 1

@@ -146,7 +146,7 @@ def _freeze_policy(tracer: Tracer, policy: Policy, obs: Any) -> Policy:
         def call(bound: list[Any], params: Any, obs: Any) -> Any:
             return jax.tree.unflatten(structure, bound)(params, obs)
 
-        program = tracer.policy(apply.func, call, bound, params, obs)
+        program = tracer.function("the policy", apply.func, call, bound, params, obs)
         apply = jax.tree_util.Partial(program, bound)
     return Policy(apply, params, policy.discrete, obs)
 

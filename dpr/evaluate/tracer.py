@@ -15,8 +15,8 @@ from dpr.evaluate.purity import Traced
 from dpr.problem import Problem
 from dpr.stl.formula import Formula
 
-# For each problem's functions that have no loop: the last trace with `inline`, and the plain one made with it.
-_recent: weakref.WeakKeyDictionary[Problem, dict[str, tuple[Program, Program]]] = weakref.WeakKeyDictionary()
+# For each problem's functions that have no loop: the function, its last trace with `inline`, and the plain one.
+_recent: weakref.WeakKeyDictionary[Problem, dict[str, tuple[Any, Program, Program]]] = weakref.WeakKeyDictionary()
 
 
 class Tracer:
@@ -27,26 +27,24 @@ class Tracer:
         self.traces: list[Traced] = []
 
     def system(self, name: str, function: Callable[..., Any], *examples: Any) -> Program:
-        """`function` calls the system's function of this name.
+        """`function` calls the system's function of this name."""
+        return self.function(name, getattr(self.problem.system, name), function, *examples)
+
+    def function(self, name: str, source: Callable[..., Any], function: Callable[..., Any], *examples: Any) -> Program:
+        """`function` calls the user's `source`.
 
         JAX keeps some 30 kB for ever from each plain trace, which adds up when `dpr.robustness` is called in a loop.
         An inlined trace is quicker and leaves nothing behind, so it serves to see that nothing has changed.
         """
         trace = functools.partial(Program, function, *examples)
-        inlined, program = self.recent.pop(name, (None, None))
-        if program is None or _inlined(trace) != inlined:
+        known, inlined, program = self.recent.pop(name, (None, None, None))
+        if program is None or known is not source or _inlined(trace) != inlined:
             program = trace()
             inlined = None if program.has_loop or program.fingerprint.unseen else _inlined(trace)
         if inlined is not None:
-            self.recent[name] = inlined, program
-        self.traces.append(Traced(name, getattr(self.problem.system, name), program, trace))
+            self.recent[name] = source, inlined, program
+        self.traces.append(Traced(name, source, program, trace))
         return program
-
-    def policy(self, source: Callable[..., Any], function: Callable[..., Any], *examples: Any) -> Program:
-        """Inlined, so that `Policy.split` can see the layers."""
-        trace = functools.partial(Program, function, *examples, inline=True)
-        self.traces.append(Traced("the policy", source, trace(), trace))
-        return self.traces[-1].program
 
     def formula(self, formula: Formula, sample: Mapping[str, Any]) -> Formula:
         """The formula with each `stl.predicate` traced on one sample of the signals."""

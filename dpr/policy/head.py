@@ -11,6 +11,21 @@ from jax.extend import core
 Head = Callable[[jax.Array], jax.Array]
 _Values = dict[Any, Any]  # by the variables of a jaxpr
 
+WHOLE_CALLS = {
+    "_interp",
+    "searchsorted",
+    "floor_divide",
+    "remainder",
+}  # of jax.numpy; the prover bounds each as a whole
+
+
+def call_inlined(traced: core.ClosedJaxpr, *args: Any) -> list[jax.Array]:
+    """Run a program, and the programs of its `jit` calls in their place, so that a trace of this shows the layers."""
+    jaxpr = traced.jaxpr
+    values = dict(zip([*jaxpr.constvars, *jaxpr.invars], [*traced.consts, *args], strict=True))
+    _run(jaxpr.eqns, values)
+    return [_read(values, var) for var in jaxpr.outvars]
+
 
 def split_program(traced: core.ClosedJaxpr, params: Sequence[Any], obs: Sequence[Any]) -> tuple[jax.Array, Head]:
     """The raw output and the head of a program that takes these weights and then this observation."""
@@ -52,7 +67,10 @@ def _read(values: _Values, var: Any) -> jax.Array:
 def _run(eqns: Sequence[core.JaxprEqn], values: _Values) -> _Values:
     for eqn in eqns:
         args = [var.val if isinstance(var, core.Literal) else values[var] for var in eqn.invars]
-        results = eqn.primitive.bind(*args, **eqn.primitive.get_bind_params(eqn.params))
+        if eqn.primitive.name == "jit" and eqn.params["name"] not in WHOLE_CALLS:
+            results = call_inlined(eqn.params["jaxpr"], *args)
+        else:
+            results = eqn.primitive.bind(*args, **eqn.primitive.get_bind_params(eqn.params))
         values.update(zip(eqn.outvars, results if eqn.primitive.multiple_results else [results], strict=True))
     return values
 

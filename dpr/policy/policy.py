@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import functools
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -10,7 +11,7 @@ import jax
 import jax.numpy as jnp
 
 from dpr.errors import InputError
-from dpr.policy.head import split_program
+from dpr.policy.head import call_inlined, split_program
 
 
 @jax.tree_util.register_pytree_with_keys_class
@@ -86,9 +87,11 @@ class Policy:
         That function is any final clip, squash, scale or argmax. Exploration and updates happen before
         it, because a saturated output has no gradient. Several discrete branches give one row of logits each.
         """
-        with jax.disable_jit():  # inlines jitted calls, so that the layers can be seen
-            traced = jax.make_jaxpr(lambda params, obs: self.with_params(params)(obs))(self.params, obs)
-        return split_program(traced, jax.tree.leaves(self.params), jax.tree.leaves(obs))
+        params, observed = jax.tree.leaves(self.params), jax.tree.leaves(obs)
+        traced = jax.make_jaxpr(lambda params, obs: self.with_params(params)(obs))(self.params, obs)
+        return split_program(
+            jax.make_jaxpr(functools.partial(call_inlined, traced))(*params, *observed), params, observed
+        )
 
     def __repr__(self) -> str:
         size = sum(jnp.size(leaf) for leaf in jax.tree.leaves(self.params))

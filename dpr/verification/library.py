@@ -13,12 +13,12 @@ import jax.numpy as jnp
 import numpy as np
 
 from dpr.evaluate import fingerprint, program
+from dpr.policy.head import WHOLE_CALLS
 from dpr.verification import affine, arithmetic, functions, primitives, rounding, rules
 from dpr.verification.affine import Form, is_float, lift
 from dpr.verification.indexing import Equation, rearrange
 from dpr.verification.values import first_opaque, is_concrete
 
-_NAMES = {"_interp", "searchsorted", "floor_divide", "remainder"}  # of the calls that are worth a look
 _MAX_PAIRS = 2**20  # of a point and a knot
 
 Candidate = tuple[Callable[..., jax.Array], Callable[..., Form]]
@@ -169,7 +169,7 @@ def _finished(rule: Callable[..., Form], aval: Any, *args: Any) -> Form:
 def apply(eqn: Equation, args: Sequence[Any]) -> Form | None:
     """The result of a jitted call, if it is one of these functions and an operand is not exact."""
     name = eqn.params["name"]
-    if name not in _NAMES or first_opaque(args) or not any(isinstance(arg, Form) for arg in args):
+    if name not in WHOLE_CALLS or first_opaque(args) or not any(isinstance(arg, Form) for arg in args):
         return None
     has_knots = name == "_interp" and len(args) > 2 and is_concrete(args[1]) and np.ndim(args[1]) == 1
     if has_knots and not (np.diff(np.asarray(args[1], float)) > 0).all():
