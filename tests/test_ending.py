@@ -101,6 +101,7 @@ def test_a_repair_does_not_put_the_flame_out():
     assert result.harm.episodes.length_after.mean == 30 and "mean episode length" in repr(result)
 
 
+@pytest.mark.slow
 def test_a_repair_may_end_runs_when_the_rule_asks_for_it():
     problem, policy = furnace("always (heat <= 5) and eventually (power < 0.8)")
     result = dpr.refine(0, problem, policy, QUICK, samples=500, return_tolerance=10.0)

@@ -36,6 +36,20 @@ def test_a_lookup_in_a_rolled_array_clamps_its_index():
     np.testing.assert_array_equal(jax.jit(lambda *args: lookup(*args))(table, 4, 12), np.roll(table, 4)[5:])
 
 
+def test_an_update_that_is_dropped_leaves_a_computed_slice_alone():
+    def program(x, start, row):
+        pairs = jnp.tile(lax.dynamic_slice(x, [start], [2]), 2)
+        return pairs.reshape(2, 2).at[row, jnp.int32(3)].add(pairs[0], mode="drop")
+
+    run = Program(program, *(arguments := (jnp.array([1.0, 2, 3, 4]), 1, 0)))
+    assert jax.jit(lambda *args: run(*args))(*arguments).tolist() == [[2, 3], [2, 3]]
+
+
+def test_a_square_that_wraps_around_is_negative():
+    run = Program(lambda n: lax.rem(jnp.square(n), jnp.int8(2)), jnp.int8(21))
+    assert jax.jit(lambda n: run(n))(jnp.int8(21)) == -1  # 441 is stored as -71
+
+
 def test_a_plant_with_a_delay_line_is_simulated_differentiated_and_proved():
     def step(line, action, env):
         return jnp.interp(line[0].at[1:3].set(line[0, :2]), jnp.arange(6.0), jnp.arange(6.0))[None]

@@ -98,6 +98,7 @@ def test_the_repair_is_proved(result):
     assert verdict.status == "proved" and verdict.lower_bound > 0
 
 
+@pytest.mark.slow
 def test_a_failure_that_the_search_missed_reopens_the_repair():
     problem, policy = toys.cart()
     spike = dataclasses.replace(
@@ -132,6 +133,7 @@ def test_each_row_of_a_sweep_is_the_run_made_alone():
         np.testing.assert_array_equal(table.policies[index].params["gain"], alone.policy.params["gain"])
 
 
+@pytest.mark.slow
 def test_a_row_of_a_sweep_is_not_clean_when_fresh_samples_fail():
     problem, policy = toys.cart(limit=1.15)  # only a sliver fails, beside the corner that is moved away here
     fast = dataclasses.replace(toys.CART, init=lambda env, key: toys.CART.init(env | {"v": env["v"] * 7 % 1.5}, key))
@@ -192,6 +194,7 @@ def test_acceptance_counts_ties_the_return_floor_and_the_step_cap():
     ) == pytest.approx(2.5)
 
 
+@pytest.mark.slow
 def test_gradients_through_a_repair_match_finite_differences():
     with jax.enable_x64(True):
         problem, policy = toys.cart()
@@ -234,6 +237,7 @@ def test_train_finds_the_best_gain():
     assert policy.params == pytest.approx(-0.5, abs=0.03) and returns[-1] > returns[0]
 
 
+@pytest.mark.slow
 def test_a_clean_result_stays_clean_when_a_wider_margin_cannot_be_had():
     problem, policy = toys.cart(limit=1.3)
     config, key = checks.as_config(problem, policy, QUICK, {"margin": 5.0, "step_size": 0.0}), jax.random.key(0)

@@ -128,6 +128,7 @@ def test_a_jitted_policy_is_saved_as_it_is_now(tmp_path):
         assert dpr.load_policy(tmp_path / "policy.onnx")(jnp.ones(())) == gain[0]
 
 
+@pytest.mark.slow
 def test_training_follows_the_simulator():
     target = [1.0]
     system = plant(lambda x, action, env: action, reward=lambda x, action, y: -((y - target[0]) ** 2)).system

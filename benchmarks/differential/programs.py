@@ -9,6 +9,7 @@ import jax
 
 from benchmarks.differential import library
 from benchmarks.differential.operations import FAMILIES, PHRASES
+from dpr.evaluate.program import detached
 
 ROUND = [0.1, 0.25, 0.3, 0.5, 0.7, 1.0, 1.5, 2.0, 3.0, 10.0, -0.1, -0.5, -1.0, -2.0]
 HARSH = {  # near the ends of each type's range, and where its spacing passes 1
@@ -57,7 +58,8 @@ class Program:
 
     def trace(self):
         with jax.enable_x64(self.is_x64):
-            return jax.make_jaxpr(self.function())(*[jax.ShapeDtypeStruct(self.shape, self.dtype)] * 2)
+            traced = jax.make_jaxpr(self.function())(*[jax.ShapeDtypeStruct(self.shape, self.dtype)] * 2)
+        return detached(traced)  # with the guards that dpr gives a user's program
 
     def __str__(self):
         arguments = f"x and y are {self.dtype}{list(self.shape)}"

@@ -1,14 +1,17 @@
-"""Keeping XLA from two rewrites of array updates and lookups that give wrong values in every supported release.
+"""Keeping XLA from three rewrites that give wrong values in every supported release.
 
 - It writes `x.at[1:].set(x[:-1])`, the usual delay line, in place, and reads what it has just overwritten
   (XLA issue 49176).
-- It merges two dynamic slices, as in `jnp.roll(x, n)[i]`, and forgets to clamp an index (XLA issue 49121).
+- It merges two dynamic slices, as in `jnp.roll(x, n)[i]`, and forgets to clamp an index (XLA issue 49121). An update
+  that may be dropped, and a lookup of one place, become such slices.
+- It takes an integer's square or absolute value to be positive, even where that has wrapped around.
 
-Both need the array to come straight from another operation, so dpr puts a copy between them that XLA cannot see
-through. `jnp.copy` and `lax.optimization_barrier` would be removed too early.
+Each needs one operation to feed another directly, so dpr puts a copy between them that XLA cannot see through.
+`jnp.copy` and `lax.optimization_barrier` would be removed too early.
 """
 
 import math
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -19,30 +22,42 @@ distinct_copy = core.Primitive("distinct_copy")
 
 
 def guarded(eqns: list[core.JaxprEqn]) -> list[core.JaxprEqn]:
-    """The equations, with a copy of the array before each one that is at risk."""
-    result: list[core.JaxprEqn] = []
-    producers: dict[object, str] = {}
+    """The equations, with a copy beside each one that is at risk and has none yet."""
+    copies = [eqn for eqn in eqns if eqn.primitive is distinct_copy]
+    copied = {id(var) for eqn in copies for var in (*eqn.invars, *eqn.outvars)}
+    computed = {id(var) for eqn in eqns for var in eqn.outvars}
+    result = []
     for eqn in eqns:
-        if _is_at_risk(eqn, producers):
-            array, copy = eqn.invars[0], core.Var(eqn.invars[0].aval)
-            result.append(eqn.replace(primitive=distinct_copy, invars=[array], outvars=[copy], params={}))
-            eqn = eqn.replace(invars=[copy, *eqn.invars[1:]])
-        result.append(eqn)
-        producers.update(dict.fromkeys(eqn.outvars, eqn.primitive.name))
+        if _needs_own_array(eqn, computed) and id(eqn.invars[0]) not in copied:
+            copy = core.Var(eqn.invars[0].aval)
+            result += [_copy(eqn, eqn.invars[0], copy), eqn.replace(invars=[copy, *eqn.invars[1:]])]
+        elif _may_wrap_to_negative(eqn) and id(eqn.outvars[0]) not in copied:
+            value = core.Var(eqn.outvars[0].aval)
+            result += [eqn.replace(outvars=[value]), _copy(eqn, value, eqn.outvars[0])]
+        else:
+            result.append(eqn)
     return result
 
 
-def _is_at_risk(eqn: core.JaxprEqn, producers: dict[object, str]) -> bool:
+def _copy(beside: core.JaxprEqn, source: Any, target: core.Var) -> core.JaxprEqn:
+    return beside.replace(primitive=distinct_copy, invars=[source], outvars=[target], params={})
+
+
+def _needs_own_array(eqn: Any, computed: set[int]) -> bool:
     name = eqn.primitive.name
-    if not name.startswith(("scatter", "dynamic_")) or isinstance(eqn.invars[0], core.Literal):
-        return False
-    producer = producers.get(eqn.invars[0])
-    if producer == distinct_copy.name:
-        return False
-    if name == "dynamic_slice":
-        return producer is not None
-    update = eqn.invars[2 if name.startswith("scatter") else 1]
-    return math.prod(getattr(update.aval, "shape", ())) > 1  # a single element is read before it is written
+    if name.startswith("scatter") or name == "dynamic_update_slice":
+        update = eqn.invars[2 if name.startswith("scatter") else 1]
+        return id(eqn.invars[0]) in computed or math.prod(update.aval.shape) > 1
+    reads_one_place = name == "dynamic_slice" or (name == "gather" and math.prod(eqn.invars[1].aval.shape[:-1]) == 1)
+    return reads_one_place and id(eqn.invars[0]) in computed
+
+
+def _may_wrap_to_negative(eqn: Any) -> bool:
+    return (
+        eqn.primitive.name in ("abs", "square", "integer_pow", "mul")
+        and jnp.issubdtype(eqn.outvars[0].aval.dtype, jnp.signedinteger)
+        and not any(isinstance(var, core.Literal) for var in eqn.invars)
+    )
 
 
 def _opaque_identity(x: jax.Array) -> jax.Array:

@@ -1,6 +1,6 @@
 """Rules that move elements: reshaping, slicing, look-ups and updates, at indices that a cell may not decide.
 
-XLA compiles the prover too, so its own updates need the same guard as the simulator's.
+XLA compiles the prover too, so its own indexing needs the same guard as the simulator's.
 """
 
 import functools
@@ -84,7 +84,7 @@ def look_up(eqn: Equation, table: Any, *indices: Any) -> Form:
     params = {**eqn.params, "mode": lax.GatherScatterMode.CLIP} if fills else eqn.params
 
     def read(at: Sequence[Any], array: jax.Array) -> jax.Array:
-        return eqn.primitive.bind(array, *at, **params)
+        return eqn.primitive.bind(distinct_copy.bind(array), *at, **params)
 
     table = lift(table)
     result = rearrange(functools.partial(read, lows), table)
