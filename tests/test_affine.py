@@ -9,6 +9,7 @@ import numpy as np
 import pytest
 from jax import lax
 
+from dpr.evaluate import compiler
 from dpr.verification import affine, functions, interpreter, primitives, reduction
 from dpr.verification.affine import Form
 from dpr.verification.interpreter import Interpreter
@@ -93,7 +94,7 @@ def interpret(function, rows, radius, dtype=np.float32):
         return affine.widen(affine.forget(result, 3), 3), result.bounds
 
     with jax.enable_x64(True):
-        return jax.device_get(jax.jit(jax.vmap(one))(rows, radius))
+        return jax.device_get(jax.jit(jax.vmap(one), compiler_options=compiler.options())(rows, radius))
 
 
 def escapes(function, seed=0):

@@ -21,6 +21,9 @@ from dpr.verification.indexing import Equation
 from dpr.verification.primitives import RULES
 from dpr.verification.values import RANDOM, Opaque, admit, choose, first_opaque, is_concrete, map_forms
 
+# XLA fuses a chain of rules into one kernel, which for some hundreds of them takes minutes to run.
+_LONGEST_CHAIN = 64
+
 
 class Step:
     """An equation, equal to any other that does the same to the same types, so that its rule is traced once."""
@@ -105,6 +108,7 @@ class Interpreter:
     names_errors: bool = False
     tape: dict[Any, Entry] = dataclasses.field(default_factory=dict)
     _constants: dict[Any, Any] = dataclasses.field(default_factory=dict)
+    _depths: dict[Form, int] = dataclasses.field(default_factory=dict)
 
     def __call__(self, closed: Any, *args: Any) -> list[Any]:
         jaxpr = getattr(closed, "jaxpr", closed)
@@ -158,8 +162,16 @@ class Interpreter:
         key = (step, *map(id, args))
         if key not in self.tape:  # plants repeat their sines and cosines
             layer = self.names_errors and name == "dot_general" and self._layer(step, args)
-            self.tape[key] = Entry(name, step, args, [layer] if layer else step(*args))
+            self.tape[key] = Entry(name, step, args, self._cut_chain(args, [layer] if layer else step(*args)))
         return self.tape[key].results
+
+    def _cut_chain(self, args: list[Any], results: Sequence[Any]) -> Sequence[Any]:
+        """The same results, behind a barrier if they end a long chain of operations."""
+        depth = 1 + max((self._depths.get(arg, 0) for arg in args if isinstance(arg, Form)), default=0)
+        if depth >= _LONGEST_CHAIN:
+            results, depth = map_forms(jax.lax.optimization_barrier, list(results)), 0
+        self._depths.update({result: depth for result in results if isinstance(result, Form)})
+        return results
 
     def _store(self, form: Form) -> Form:
         entry = self.tape[len(self.tape)] = Entry("store", store, [form], store(form))
