@@ -124,6 +124,7 @@ def escapes(function, seed=0):
     return count, is_bounded[is_ordinary].mean()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", PROGRAMS)
 def test_each_operation_is_sound_and_gives_bounds(name):
     count, share = escapes(PROGRAMS[name])
@@ -197,6 +198,7 @@ def test_an_unsound_rule_is_caught(fault, monkeypatch):
         interpreter._apply.clear_cache()
 
 
+@pytest.mark.slow
 def test_rounding_against_rational_arithmetic():
     def program(x):
         total = (x[0] + 4096) - 4096

@@ -40,6 +40,7 @@ def test_a_checkpoint_matches_brax_and_is_saved_for_brax_and_as_onnx(data, tmp_p
         dpr.save_policy(policy, tmp_path / "folder")
 
 
+@pytest.mark.slow
 def test_mjx_matches_mujoco_with_changed_physics_and_does_not_reset():
     import mujoco
     from brax import envs
@@ -69,7 +70,10 @@ def test_mjx_matches_mujoco_with_changed_physics_and_does_not_reset():
     assert abs(angles[-1]) > 0.2 and trace.total < 60
 
 
-@pytest.mark.parametrize("backend", ["generalized", pytest.param("positional", marks=pytest.mark.slow)])
+@pytest.mark.parametrize(
+    "backend",
+    [pytest.param("generalized", marks=pytest.mark.slow), pytest.param("positional", marks=pytest.mark.exhaustive)],
+)
 def test_another_back_end_reads_each_parameter_and_has_a_gradient(backend):
     names = PHYSICS if backend == "generalized" else PHYSICS[:3]
     box = dpr.Box(q=([0, 0.05], [0, 0.05]), qd=([0, 0], 0), **dict.fromkeys(names, (0.5, 2)))
@@ -83,6 +87,7 @@ def test_another_back_end_reads_each_parameter_and_has_a_gradient(backend):
         assert slope != 0 and float(slope) == pytest.approx(float(difference), rel=0.05)
 
 
+@pytest.mark.slow
 def test_dict_observations_and_unknown_names():
     from brax.envs.inverted_pendulum import InvertedPendulum
 
@@ -101,7 +106,7 @@ def test_dict_observations_and_unknown_names():
         problem.replace(box=dpr.Box(masss=(1, 2)))
 
 
-@pytest.mark.slow
+@pytest.mark.exhaustive
 def test_the_hopper_falls_and_feels_mass_and_friction(data):
     problem, policy = dpr.tasks.load("hopper").problem, dpr.load_policy(data("sb3", "trpo_Hopper-v3.onnx"))
     seen = runs.run(problem, policy, [[0, 0], [1, 0], [0, 1], [1, 1]], np.zeros((4, 2), np.uint32), 4)

@@ -24,6 +24,7 @@ def first_run(tmp_path_factory):
     return folder / "runs" / "cruise-1", done.stdout
 
 
+@pytest.mark.slow
 def test_plain_refine_repairs_and_proves_cruise(first_run):
     folder, printed = first_run
     report = json.loads((folder / "report.json").read_text(), parse_constant=pytest.fail)
@@ -38,6 +39,7 @@ def test_plain_refine_repairs_and_proves_cruise(first_run):
     assert page.count("data:image/png") == 7 and not re.search(r"(src|href)=\"(?!data:)", page)
 
 
+@pytest.mark.slow
 def test_a_run_replays_and_its_proof_is_checked_again(first_run, command):
     code, printed, _ = command("replay", first_run[0])
     saved, again, now = np.array([line.split()[:3] for line in printed.splitlines()[1:]], float).T

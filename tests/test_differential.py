@@ -20,7 +20,7 @@ def written(body):
     return Program(1, f"def program(x, y):\n    return ({body},)", (), "float32", False, "unoptimised", False)
 
 
-@pytest.mark.parametrize("seeds", [range(1, 71), slow(range(71, 2001))])
+@pytest.mark.parametrize("seeds", [range(1, 71), pytest.param(range(71, 2001), marks=pytest.mark.exhaustive)])
 def test_bounds_hold_on_generated_programs_and_most_are_finite(seeds):
     tally = soundness.Tally()
     for first in range(0, len(seeds), soundness.CHUNK):
@@ -77,7 +77,7 @@ def test_numpy_gives_the_bounds_that_xla_does(seeds):
     assert np.concatenate(agreed).mean() > 0.99  # the last digit can decide a tie, or a bound that cancels
 
 
-@pytest.mark.slow
+@pytest.mark.exhaustive
 @pytest.mark.parametrize("fault", broken_rules.FAULTS)
 def test_a_broken_rule_is_caught(fault):
     assert broken_rules.programs_needed(fault) is not None

@@ -10,6 +10,7 @@ import pytest
 
 ROOT = Path(__file__).parent.parent
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+NOTEBOOKS = sorted(ROOT.glob("notebooks/*.ipynb"))
 LAYERS = [
     "__main__", "cli", "report", "tasks", "workflows", "theory baselines", "loop", "falsification repair verification",
     "config", "batch", "evaluate ending", "rollout", "problem", "stl policy", "errors",
@@ -27,8 +28,14 @@ def test_the_examples_run(page, tmp_path):
     assert done.returncode == 0, done.stderr
 
 
-@pytest.mark.slow
-@pytest.mark.parametrize("file", sorted(ROOT.glob("notebooks/*.ipynb")), ids=lambda file: file.stem)
+@pytest.mark.parametrize(
+    "file",
+    [
+        pytest.param(file, marks=pytest.mark.exhaustive if "brax" in file.stem else pytest.mark.slow)
+        for file in NOTEBOOKS
+    ],
+    ids=lambda file: file.stem,
+)
 def test_the_notebooks_run(file, tmp_path):
     command = [sys.executable, "-m", "jupyter", "execute", file.name]
     (tmp_path / file.name).write_bytes(file.read_bytes())

@@ -60,13 +60,15 @@ def test_four_devices_agree_with_one(on_one_device, hosts):
         np.testing.assert_allclose(result["sweep"], on_one_device["sweep"], rtol=1e-2)
 
 
-@pytest.mark.slow
-def test_a_run_that_is_killed_again_and_again_ends_bit_for_bit_the_same(tmp_path):
+@pytest.mark.parametrize(
+    "kills", [pytest.param(4, marks=pytest.mark.slow), pytest.param(20, marks=pytest.mark.exhaustive)]
+)
+def test_a_run_that_is_killed_again_and_again_ends_bit_for_bit_the_same(kills, tmp_path):
     def latest():
         return max((int(path.name) for path in tmp_path.glob("cut/*") if path.name.isdigit()), default=0)
 
     expected, rng = finish(start("checkpoint", tmp_path / "whole")), random.Random(0)
-    for blow in [signal.SIGKILL] * 20 + [signal.SIGINT] * 2:
+    for blow in [signal.SIGKILL] * kills + [signal.SIGINT] * 2:
         with start("checkpoint", tmp_path / "cut") as process:
             before = latest()
             while latest() == before and process.poll() is None:  # let it get as far as saving

@@ -57,6 +57,7 @@ def test_reference_actions(data):
     assert dpr.load_policy(data("arch", "acc.onnx"))([30, 1.4, 30.1, 90, 2]) == pytest.approx(-0.330010, abs=1e-5)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", sorted(arch.PLANTS.keys() - {"tora_sigmoid_11y"}))
 def test_arch_closed_loops_match_the_reference(data, name):
     facts = arch.reference(name)

@@ -113,6 +113,7 @@ def test_a_failure_that_the_search_missed_reopens_the_repair():
     assert toys.cart_peak(result.policy, 0.4137, 1.5) < 1
 
 
+@pytest.mark.slow
 def test_the_pure_loop_runs_under_jit_and_vmap_and_stops_changing():
     problem, policy = toys.cart()
     run = jax.jit(jax.vmap(lambda key: loop.run(key, problem, policy, QUICK)))
@@ -152,6 +153,7 @@ def test_a_reward_that_was_not_learned_is_neither_returned_nor_drawn(result):
     assert np.isfinite(result.reward(jnp.ones(2), jnp.ones(1), 0.0))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "settings", [{"learned_reward": False, "search": "cross_entropy"}, {"gradient": "simulator"}], ids=str
 )
@@ -162,6 +164,7 @@ def test_parts_can_be_swapped(settings):
         result.reward(jnp.ones(2), jnp.ones(1), 0.0)
 
 
+@pytest.mark.slow
 def test_demonstrations_shape_the_learned_reward():
     problem, policy = toys.cart()
     expert = policy.with_params({"gain": jnp.array([[-1.0, -3.0]]), "bias": jnp.zeros(1)})

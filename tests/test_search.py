@@ -16,6 +16,7 @@ from tests import toys
 KEY = jax.random.key(0)
 
 
+@pytest.mark.slow
 def test_the_gp_matches_tensorflow_probability():
     from tensorflow_probability.substrates import jax as tfp
 
@@ -66,6 +67,7 @@ def test_bayes_keeps_proposing_new_points(kind):
     assert len(np.unique(seen, axis=0)) == 60 and np.min(seen) >= 0 and np.max(seen) <= 1
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("method", ["bayes", "lcb", "thompson"])
 def test_each_acquisition_finds_a_small_region_with_badly_scaled_inputs(method):
     problem = toys.static(
@@ -151,6 +153,7 @@ def test_chasing_cars_matches_its_description(name, values):
     )
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["single_pendulum_2023", "dp_more", "airplane", "a2c_cartpole"])
 def test_thirty_rollouts_falsify_the_published_controllers(data, name):
     assert sum(dpr.falsify(seed, *problems.load(name), 30).found for seed in range(10)) >= 9
@@ -160,6 +163,7 @@ def test_the_needle_is_found(data):
     assert dpr.falsify(0, *problems.load("ppo_pendulum")).found
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("quota", "screened"), [(4096, 64), (0, 0)])
 def test_a_failing_corner_ends_a_screen_and_a_screen_can_be_skipped(quota, screened):
     def objective(points, keys=None):  # fails at one corner alone

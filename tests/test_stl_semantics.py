@@ -19,6 +19,7 @@ traces = st.lists(st.tuples(st.integers(-3, 3), st.integers(-3, 3)), min_size=1,
 )
 
 
+@pytest.mark.slow
 def test_conformance_cases(data):
     cases = json.loads(data("stl", "cases.json").read_text())
     assert len(cases) == 400
@@ -74,6 +75,7 @@ def test_exact_gradients_match_finite_differences(text):
         np.testing.assert_array_equal(jacobian(value)(xy).reshape(30, 60).T, 8 * (nudged - value(xy)[None]))
 
 
+@pytest.mark.slow
 @settings(max_examples=25)
 @given(formulas.trees, traces)
 def test_smooth_values_keep_their_bounds_and_have_finite_gradients(tree, signals):

@@ -43,6 +43,7 @@ def test_the_classic_tasks_match_gymnasium_step_for_step(task, name, state):
     assert ends or task == "pendulum"
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("task", ["cruise", "pendulum", "cartpole", "mountain_car"])
 def test_a_shipped_policy_fails_because_the_box_is_wider_than_it_saw(task):
     problem, policy = dpr.tasks.load(task)

@@ -41,6 +41,7 @@ def test_a_violation_replays_and_the_bound_covers_the_true_rate():
     assert rate < verdict.failure_bound < 1.2 * rate
 
 
+CHEAP_OR_TIGHT = ("acc", "nav_standard", "docking", "cartpole")
 NEVER_PROVED = {
     "a billionth": (lambda a: jnp.where((jnp.abs(a - 0.3137) < 5e-4).all(), -1.0, 1.0), "always (y >= 0)"),
     "NaN": (lambda a: 1 + jnp.sqrt(jnp.abs(a[0] - 0.3137) - 1e-7), "always (y >= 0)"),
@@ -83,6 +84,7 @@ def test_what_cannot_be_bounded_is_named(function, reason):
     assert verdict.failure_bound == pytest.approx(1 - 0.01**0.001)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "spec",
     [
@@ -143,6 +145,7 @@ def test_nan_weights_are_falsified():
     assert briefly(problem, broken).proved_volume == 0
 
 
+@pytest.mark.slow
 def test_the_prover_works_in_float64_mode_too():
     with jax.enable_x64(True):
         problem, policy = toys.cart(limit=1.3)
@@ -152,7 +155,8 @@ def test_the_prover_works_in_float64_mode_too():
 
 
 @pytest.mark.parametrize(
-    "name", [n if n in ("acc", "nav_standard") else pytest.param(n, marks=pytest.mark.slow) for n in arch.SAFE]
+    "name",
+    [pytest.param(n, marks=pytest.mark.slow if n in CHEAP_OR_TIGHT else pytest.mark.exhaustive) for n in arch.SAFE],
 )
 def test_the_safe_arch_instances_are_proved(data, name):
     problem, policy = arch.instance(name)
@@ -161,7 +165,7 @@ def test_the_safe_arch_instances_are_proved(data, name):
     assert verdict.status == "proved" and 0 <= verdict.lower_bound <= at_worst_start + 1e-5
 
 
-@pytest.mark.slow
+@pytest.mark.exhaustive
 def test_the_swing_up_is_never_proved(data):
     verdict = prover_alone(*problems.load("ppo_pendulum"), timeout=60)
     assert verdict.status == "unknown" and 0.5 < verdict.proved_volume < 1
