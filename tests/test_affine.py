@@ -214,7 +214,7 @@ def test_rounding_against_rational_arithmetic():
     low, high = interpret(program, rows, np.zeros((200, 3)), np.float64)[1]
     for point, least, most in zip(rows[:, 0], low, high, strict=True):
         assert Fraction(least) <= program([Fraction(x) for x in point]) <= Fraction(most)
-    assert (high - low)[100] < 1e-6
+    assert (high - low)[100] < 1e-5  # 300 operations, each with a reserve of 2⁻⁴⁰ times terms of 8,192
 
 
 @pytest.mark.slow

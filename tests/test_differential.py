@@ -31,6 +31,7 @@ def test_bounds_hold_on_generated_programs_and_most_are_finite(seeds):
     assert tally.outcomes["refused"] > 0
 
 
+@pytest.mark.slow
 def test_the_bound_on_a_closed_loop_holds():
     assert closed_loop.compare(written("jnp.where(x > 0.5, x * y, 0.1 - x)")) == ("finite", "")
 

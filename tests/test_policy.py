@@ -24,6 +24,7 @@ def write(path, body, output="float[N,?] y", **stored):
     return onnx_models.write(path, body, output, W=onnx_models.normal(4, 4), b=onnx_models.normal(4), **stored)
 
 
+@pytest.mark.slow
 def test_every_reference_file_loads_and_its_export_keeps_its_signature(data, tmp_path):
     files = sorted(data().glob("*/*.onnx"))
     assert len(files) >= 23

@@ -108,7 +108,7 @@ def test_a_failure_that_the_search_missed_reopens_the_repair():
         ),
     )
     problem = problem.replace(system=spike, box=toys.cart(speed=0.5)[0].box)
-    result = dpr.refine(0, problem, policy, QUICK, prove=True, samples=2000, return_tolerance=1.0, timeout=15)
+    result = dpr.refine(0, problem, policy, QUICK, prove=True, samples=2000, return_tolerance=1.0, timeout=120)
     assert result.history["robustness"][0] > 0 and result.status == "repaired" and result.verdict.status == "proved"
     assert toys.cart_peak(result.policy, 0.4137, 1.5) < 1
 

@@ -120,6 +120,7 @@ def counted(a):
 COUNTED = toys.static(counted, a=([0, 0], 1))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("budget", [1, 2, 7, 30, 301, 2500])
 @pytest.mark.parametrize("shift", [-0.5, 1.0])
 def test_the_budget_holds_and_every_rollout_is_counted(budget, shift):

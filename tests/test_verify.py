@@ -60,6 +60,7 @@ def test_what_must_never_be_proved(name):
     assert verdict.status == "unknown" and len(verdict.proof.undecided.low)
 
 
+@pytest.mark.slow
 def test_the_prover_leads_the_search_to_a_billionth_of_the_box():
     verdict = dpr.verify(0, toys.static(*NEVER_PROVED["a billionth"], a=([0, 0, 0], 1)))
     assert verdict.status == "falsified" and verdict.num_failures == 0
