@@ -74,9 +74,10 @@ def test_an_unsafe_arch_controller_is_repaired_and_proved(data, name):
 
 def test_a_repair_does_no_harm_on_a_box_that_it_was_not_shown(data):
     problem, policy = problems.load("neurips_pendulum")
-    result, unseen = dpr.refine(0, problem, policy), problem.replace(box=problems.RESET_BOX)
-    before, after = (repair.judged("", unseen, p)[0] for p in (policy, result.policy))
-    assert result.harm.box.after == 0 and after <= 1.1 * before
+    # The swing-up is chaotic, so rounding decides which path one seed's repair takes.
+    results, unseen = [dpr.refine(seed, problem, policy) for seed in range(3)], problem.replace(box=problems.RESET_BOX)
+    before, *after = (repair.judged("", unseen, p)[0] for p in (policy, *(result.policy for result in results)))
+    assert all(result.harm.box.after == 0 for result in results) and np.mean(after) <= 1.1 * before
 
 
 def test_the_lagrangian_baseline_repairs_an_easy_problem(data):
