@@ -9,6 +9,7 @@ import jax
 import jax.numpy as jnp
 
 from dpr.errors import InputError
+from dpr.evaluate import guards
 from dpr.policy.policy import Policy
 from dpr.problem import Env, Problem, System
 from dpr.stl.algebra import Algebra, Exact, Smooth
@@ -211,7 +212,7 @@ def _in_memory(tree: Any) -> Any:
 
     `done` could then end a run whose state is a rounding error short of the goal. The prover relies on this.
     """
-    return jax.tree.map(jax.lax.optimization_barrier, tree)
+    return jax.tree.map(guards.in_memory.bind, tree)
 
 
 def _is_done(system: System, state: Any) -> jax.Array:

@@ -59,3 +59,17 @@ def test_a_plant_with_a_delay_line_is_simulated_differentiated_and_proved():
     value, slope = jax.value_and_grad(lambda a: dpr.robustness(problem, None, {"a": a}))(0.125)
     assert (value, slope) == (0.625, 1)
     assert dpr.verify(0, problem, search=False, samples=256, timeout=60).status == "proved"
+
+
+@pytest.mark.parametrize("shape", [(), (64,)])
+@pytest.mark.parametrize("dtype", [float, int, bool])
+def test_a_value_behind_a_barrier_is_computed_once_for_all_its_readers(shape, dtype):
+    def readers(x, v):
+        shared = lax.optimization_barrier((x + 0.125 * v + x * v).astype(dtype))
+        return shared * x, shared >= v, shared + v
+
+    x, v = jnp.full(shape, 3.0), jnp.full(shape, -8.0)
+    program = Program(readers, x, v)
+    compiled = jax.jit(lambda *args: program(*args)).lower(x, v).compile()
+    assert compiled.as_text().count("constant(0.125)") == 1
+    jax.tree.map(np.testing.assert_array_equal, compiled(x, v), readers(x, v))

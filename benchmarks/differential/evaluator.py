@@ -80,7 +80,7 @@ def _move(eqn):
             return lambda x: np.where(ones, x[index], x[index])
         case "reshape" | "squeeze" if eqn.primitive.name == "squeeze" or params["dimensions"] is None:
             return lambda x: x.reshape(*shape, x.shape[-1])
-        case "distinct_copy":
+        case "distinct_copy" | "in_memory":
             return lambda x: x
         case "transpose":
             return lambda x: x.transpose(*params["permutation"], -1)

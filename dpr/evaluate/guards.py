@@ -8,9 +8,12 @@
 
 Each needs one operation to feed another directly, so dpr puts a copy between them that XLA cannot see through.
 `jnp.copy` and `lax.optimization_barrier` would be removed too early.
+
+XLA also computes a value anew for each of its readers, and does not always round it alike. `in_memory` prevents that.
 """
 
 import math
+from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -19,6 +22,7 @@ from jax.extend import core
 from jax.interpreters import ad, batching, mlir
 
 distinct_copy = core.Primitive("distinct_copy")
+in_memory = core.Primitive("in_memory")
 
 
 def guarded(eqns: list[core.JaxprEqn]) -> list[core.JaxprEqn]:
@@ -28,7 +32,9 @@ def guarded(eqns: list[core.JaxprEqn]) -> list[core.JaxprEqn]:
     computed = {id(var) for eqn in eqns for var in eqn.outvars}
     result = []
     for eqn in eqns:
-        if _needs_own_array(eqn, computed) and id(eqn.invars[0]) not in copied:
+        if eqn.primitive.name == "optimization_barrier":
+            result += [_copy(eqn, *pair, in_memory) for pair in zip(eqn.invars, eqn.outvars, strict=True)]
+        elif _needs_own_array(eqn, computed) and id(eqn.invars[0]) not in copied:
             copy = core.Var(eqn.invars[0].aval)
             result += [_copy(eqn, eqn.invars[0], copy), eqn.replace(invars=[copy, *eqn.invars[1:]])]
         elif _may_wrap_to_negative(eqn) and id(eqn.outvars[0]) not in copied:
@@ -39,8 +45,8 @@ def guarded(eqns: list[core.JaxprEqn]) -> list[core.JaxprEqn]:
     return result
 
 
-def _copy(beside: core.JaxprEqn, source: Any, target: core.Var) -> core.JaxprEqn:
-    return beside.replace(primitive=distinct_copy, invars=[source], outvars=[target], params={})
+def _copy(beside: core.JaxprEqn, source: Any, target: core.Var, kind: core.Primitive = distinct_copy) -> core.JaxprEqn:
+    return beside.replace(primitive=kind, invars=[source], outvars=[target], params={})
 
 
 def _needs_own_array(eqn: Any, computed: set[int]) -> bool:
@@ -70,8 +76,25 @@ def _opaque_identity(x: jax.Array) -> jax.Array:
     return _opaque_identity(x.astype(jnp.int8)) != 0 if x.dtype == bool else x
 
 
-distinct_copy.def_impl(lambda x: x)
-distinct_copy.def_abstract_eval(lambda aval: aval)
-ad.deflinear2(distinct_copy, lambda cotangent, _: [cotangent])
-batching.defvectorized(distinct_copy)
-mlir.register_lowering(distinct_copy, mlir.lower_fun(_opaque_identity, multiple_results=False))
+def _computed_once(x: jax.Array) -> jax.Array:
+    """The same value, behind a barrier. JAX 0.10 drops barriers before it fuses, but it never repeats a division."""
+    if jax.__version_info__ >= (0, 11) or jnp.issubdtype(x.dtype, jax.dtypes.extended):
+        return jax.lax.optimization_barrier(x)
+    if jnp.issubdtype(x.dtype, jnp.complexfloating):
+        return jax.lax.complex(_computed_once(x.real), _computed_once(x.imag))
+    if x.dtype == bool:
+        return _computed_once(x.astype(jnp.int8)) != 0
+    one = jnp.where((x == 0) & (x == 1), 2, 1).astype(x.dtype)  # XLA cannot see that this is 1; LLVM, later, can
+    return jax.lax.optimization_barrier(jax.lax.div(x, one))
+
+
+def _define_identity(primitive: core.Primitive, lowered: Callable[[jax.Array], jax.Array]) -> None:
+    primitive.def_impl(lambda x: x)
+    primitive.def_abstract_eval(lambda aval: aval)
+    ad.deflinear2(primitive, lambda cotangent, _: [cotangent])
+    batching.defvectorized(primitive)
+    mlir.register_lowering(primitive, mlir.lower_fun(lowered, multiple_results=False))
+
+
+_define_identity(distinct_copy, _opaque_identity)
+_define_identity(in_memory, _computed_once)

@@ -27,7 +27,8 @@ _ELEMENTWISE = {
     **{name: name.title() for name in ("add", "sub", "mul", "div", "neg", "abs", "max", "min", "exp", "log",
        "sqrt", "sin", "cos", "tan", "atan", "tanh", "erf", "pow", "sign", "floor", "ceil", "and", "or", "not")},
     "logistic": "Sigmoid", "gt": "Greater", "ge": "GreaterOrEqual", "lt": "Less", "le": "LessOrEqual",
-    "eq": "Equal", "copy": "Identity", "distinct_copy": "Identity", "stop_gradient": "Identity",
+    "eq": "Equal", "copy": "Identity", "distinct_copy": "Identity", "in_memory": "Identity",
+    "stop_gradient": "Identity",
 }  # fmt: skip
 _REDUCTIONS = {f"reduce_{name}": f"Reduce{name.title()}" for name in ("sum", "prod", "max", "min")}
 _CALLS = ("jit", "custom_jvp_call", "custom_vjp_call")

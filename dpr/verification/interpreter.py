@@ -147,7 +147,7 @@ class Interpreter:
         if not reason and RULES[name].kind == "runs":
             return self._sub_program(eqn, args)
         if not reason and RULES[name].kind == "same":
-            return map_forms(self._store, args) if name == "optimization_barrier" else args
+            return map_forms(self._store, args) if name == "in_memory" else args
         if opaque := first_opaque(args) or (reason and Opaque(reason)):
             return [opaque] * len(eqn.outvars)
         if all(0 in var.aval.shape for var in eqn.outvars):

@@ -90,7 +90,7 @@ RULES: dict[str, Rule] = {
     "while": Rule("runs", None, ALL, _any("cond_jaxpr", "cond_nconsts", "body_jaxpr", "body_nconsts")),
     "platform_index": Rule("always", rules.platform_index, INTEGERS, _any("platforms")),
     # Moving elements.
-    **_each("copy distinct_copy stop_gradient optimization_barrier", Rule("same", None, ALL)),
+    **_each("copy distinct_copy in_memory stop_gradient optimization_barrier", Rule("same", None, ALL)),
     "name": Rule("same", None, ALL, _any("name")),
     "device_put": Rule("same", None, ALL, _any("devices", "srcs", "copy_semantics")),
     "broadcast_in_dim": Rule("moves", indexing.move, ALL, _any("shape", "broadcast_dimensions") | _UNSHARDED),

@@ -18,6 +18,7 @@ from jax.extend import core
 
 from dpr import rollout
 from dpr.errors import InputError, one_line
+from dpr.evaluate import guards
 from dpr.policy.policy import Policy
 from dpr.problem import Problem
 from dpr.stl.predicates import margin, nested
@@ -124,7 +125,7 @@ class Reach:
         def observe(spec: Any, now: rollout.Run, following: rollout.Run) -> Any:
             signals, parts = rollout.sample(system, now, following), intervals.all_predicates(spec)
             # The rollout gathers the signals in an array before it takes margins, unless XLA inlines its only step.
-            read = jax.lax.optimization_barrier(signals) if system.horizon > 1 else signals
+            read = jax.tree.map(guards.in_memory.bind, signals) if system.horizon > 1 else signals
             dtype = intervals.margin_type(signals)
             return signals, {
                 i: margin(part, read, {}).astype(dtype) for i, part in enumerate(parts) if not nested(part)
