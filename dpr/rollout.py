@@ -8,8 +8,8 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 
+from dpr import guards
 from dpr.errors import InputError
-from dpr.evaluate import guards
 from dpr.policy.policy import Policy
 from dpr.problem import Env, Problem, System
 from dpr.stl.algebra import Algebra, Exact, Smooth

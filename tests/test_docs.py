@@ -13,7 +13,7 @@ PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 NOTEBOOKS = sorted(ROOT.glob("notebooks/*.ipynb"))
 LAYERS = [
     "__main__", "cli", "report", "tasks", "workflows", "theory baselines", "loop", "falsification repair verification",
-    "config", "batch", "evaluate ending", "rollout", "problem", "stl policy", "errors",
+    "config", "batch", "evaluate ending", "rollout", "problem", "stl policy", "errors guards types",
 ]  # fmt: skip
 
 

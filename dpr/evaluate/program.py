@@ -9,7 +9,8 @@ import jax
 import numpy as np
 from jax.extend import core
 
-from dpr.evaluate import fingerprint, guards
+from dpr import guards
+from dpr.evaluate import fingerprint
 
 # JAX also caches the traces of the user's own `jit`s, loop bodies and branches. A context that it has not seen
 # before makes all those caches miss.

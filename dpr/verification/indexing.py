@@ -12,7 +12,7 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from dpr.evaluate.guards import distinct_copy
+from dpr.guards import distinct_copy
 from dpr.verification import arithmetic, rounding
 from dpr.verification.affine import Form, interval, lift, spoil, widen, without_limits
 

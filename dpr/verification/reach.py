@@ -16,9 +16,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax.extend import core
 
-from dpr import rollout
+from dpr import guards, rollout
 from dpr.errors import InputError, one_line
-from dpr.evaluate import guards
 from dpr.policy.policy import Policy
 from dpr.problem import Problem
 from dpr.stl.predicates import margin, nested
