@@ -1,13 +1,14 @@
-"""Keeping XLA from three rewrites that give wrong values in every supported release.
+"""Keeping XLA from four rewrites that give wrong values in a supported release.
 
 - It writes `x.at[1:].set(x[:-1])`, the usual delay line, in place, and reads what it has just overwritten
   (XLA issue 49176).
 - It merges two dynamic slices, as in `jnp.roll(x, n)[i]`, and forgets to clamp an index (XLA issue 49121). An update
   that may be dropped, and a lookup of one place, become such slices.
 - It takes an integer's square or absolute value to be positive, even where that has wrapped around.
+- It gives 1 for `2.0 ** n` over a float16 array, where `n` has been cast from integers. dpr takes it in float32.
 
-Each needs one operation to feed another directly, so dpr puts a copy between them that XLA cannot see through.
-`jnp.copy` and `lax.optimization_barrier` would be removed too early.
+The first three need one operation to feed another directly, so dpr puts a copy between them that XLA cannot see
+through. `jnp.copy` and `lax.optimization_barrier` would be removed too early.
 
 XLA also computes a value anew for each of its readers, and does not always round it alike. `in_memory` prevents that.
 """
@@ -34,6 +35,10 @@ def guarded(eqns: list[core.JaxprEqn]) -> list[core.JaxprEqn]:
     for eqn in eqns:
         if eqn.primitive.name == "optimization_barrier":
             result += [_copy(eqn, *pair, in_memory) for pair in zip(eqn.invars, eqn.outvars, strict=True)]
+        elif eqn.primitive.name == "pow" and getattr(eqn.outvars[0].aval, "dtype", None) == jnp.float16:
+            with jax.disable_jit(False):
+                (call,) = jax.make_jaxpr(_power_in_float32)(*(var.aval for var in eqn.invars)).eqns
+            result.append(eqn.replace(primitive=call.primitive, params=call.params))
         elif _needs_own_array(eqn, computed) and id(eqn.invars[0]) not in copied:
             copy = core.Var(eqn.invars[0].aval)
             result += [_copy(eqn, eqn.invars[0], copy), eqn.replace(invars=[copy, *eqn.invars[1:]])]
@@ -64,6 +69,11 @@ def _may_wrap_to_negative(eqn: Any) -> bool:
         and jnp.issubdtype(eqn.outvars[0].aval.dtype, jnp.signedinteger)
         and not any(isinstance(var, core.Literal) for var in eqn.invars)
     )
+
+
+@jax.jit
+def _power_in_float32(base: jax.Array, exponent: jax.Array) -> jax.Array:
+    return jax.lax.pow(base.astype(jnp.float32), exponent.astype(jnp.float32)).astype(jnp.float16)
 
 
 def _opaque_identity(x: jax.Array) -> jax.Array:

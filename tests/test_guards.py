@@ -73,3 +73,10 @@ def test_a_value_behind_a_barrier_is_computed_once_for_all_its_readers(shape, dt
     compiled = jax.jit(lambda *args: program(*args)).lower(x, v).compile()
     assert compiled.as_text().count("constant(0.125)") == 1
     jax.tree.map(np.testing.assert_array_equal, compiled(x, v), readers(x, v))
+
+
+@pytest.mark.parametrize("power", [lambda n: 2.0 ** n.astype(jnp.float16), lambda n: lax.pow(jnp.float16(2), n)])
+def test_two_to_a_whole_power_in_half_precision(power):
+    exponents = np.arange(64, dtype=np.int32) % 12
+    program = Program(power, exponents)
+    np.testing.assert_array_equal(jax.jit(lambda n: program(n))(exponents), 2.0**exponents)
