@@ -50,6 +50,12 @@ CAR = {
     "signals": lambda s: {"p": s[0], "s": s},
     "horizon": 12,
 }
+PAIR = {
+    "init": lambda x: jnp.stack([x, 0.5 - x]),
+    "step": jnp.ones_like,
+    "signals": lambda s: {"s": s},
+    "horizon": 2,
+}
 GOALS = {
     "the goal": lambda: climb("eventually (x >= 1) and always (x <= 1.31)", lambda x: x >= 1),
     "in time": lambda: climb("eventually[0,4] (x >= 1)", lambda x: x >= 1),
@@ -76,6 +82,10 @@ GOALS = {
         lambda s: s,
         lambda x: {"x": x, "g": 1.2 - x},
     ),
+    "two parts of a vector": lambda: climb("eventually (s[1] <= s[0])", lambda s: s[0] >= s[1], **PAIR),
+    "strict at zero in float16": lambda: climb(
+        "eventually (x < 0)", lambda x: x < 0, lambda x: x - 0.3, init=lambda x: x.astype(jnp.float16)
+    ),
     "a car": lambda: climb("eventually (p >= 0.45)", lambda s: (s[0] >= 0.45) & (s[1] >= 0), **CAR),
     "a band in a vector": lambda: climb("eventually (abs(s[0] - 0.5) <= 0.3)", lambda s: abs(s[0] - 0.5) <= 0.3, **CAR),
     "all of a vector": lambda: climb("eventually (s[0] >= 0.1 and s[1] >= 0.1)", lambda s: (s >= 0.1).all(), **CAR),
@@ -101,6 +111,18 @@ SHORT = {
     "a flag from another evaluation": lambda: climb(
         "eventually (x >= 1)", lambda s: s[1], **FLAGGED | {"step": lambda s: (x := 1.1 * s[0] + 0.3, x >= 1)}
     ),
+    "the opposite comparison": lambda: climb("eventually (s[1] >= s[0])", lambda s: s[0] >= s[1], **PAIR),
+    "the other half of a split": lambda: climb(
+        "eventually (y >= 0.25)",
+        lambda s: jnp.split(s, 2)[0][0] >= 0.25,
+        **PAIR | {"signals": lambda s: {"y": jnp.split(s, 2)[1][0]}},
+    ),
+    "a NaN that hides the end": lambda: climb(
+        "always (x <= 1.05)", lambda x: jnp.maximum(x, jnp.sqrt(-1 - x)) >= 0.7, horizon=2
+    ),
+    "a subnormal float16": lambda: climb(
+        "eventually (x >= 0.00005)", lambda x: x > 0, jnp.ones_like, init=lambda x: (x / 1000).astype(jnp.float16)
+    ),
 }
 
 
@@ -112,6 +134,14 @@ def test_a_goal_that_ends_the_run_is_proved(name):
 @pytest.mark.parametrize("name", slow(SHORT, ["a narrow trap"]))
 def test_a_run_that_may_end_short_of_its_goal_is_not_proved(name):
     assert not is_proved(SHORT[name]())
+
+
+@pytest.mark.slow
+def test_a_float64_above_zero_may_be_as_small_as_the_type_allows():
+    with jax.enable_x64(True):
+        options = {"step": jnp.ones_like, "init": lambda x: x * 1e-100 * 1e-100, "horizon": 2}
+        assert not is_proved(climb("eventually (x >= 1e-160)", lambda x: x > 0, **options))
+        assert is_proved(GOALS["strict at zero"]())
 
 
 def test_done_sees_the_state_that_is_kept():

@@ -56,6 +56,13 @@ EXACT = {
     "a remainder": (lambda x: x.astype(int) % 3, -1, 0, (0, 2)),
     "a truncated remainder": (lambda x: lax.rem(x.astype(int), 5), -8, -6, (-3, -1)),
     "an integer product": (lambda x: (x > 0).astype(int)[None] @ jnp.array([3]), -1, 1, (0, 3)),
+    "an integer that rounds onto a table": (
+        lambda x: jnp.interp(x.astype(int) + 2**24, KNOTS * 2**24, np.float32([1, 1, 1, 0]), right=-5.0) >= -1,
+        1,
+        1,
+        (0, 1),
+    ),
+    "an integer beyond a table": (lambda x: jnp.interp(x, KNOTS, HEIGHTS, right=2**24 + 1), 2, 3, (2**24, 2**24 + 2)),
     "a search": (lambda x: jnp.searchsorted(KNOTS, x, side="right"), 0.3, 0.9, (2, 3)),
     "an open index": (lambda x: jnp.arange(9.0)[x.astype(int)], 6, 20, (6, 8)),
     "a fill": (lambda x: jnp.take(jnp.arange(4.0), x.astype(int), fill_value=-7), 2, 9, (-7, 3)),

@@ -41,9 +41,7 @@ class _Name(NamedTuple):
         return _Name(self.key, -self.sign)
 
 
-def _sum_of(a: _Name, b: _Name) -> _Name:
-    first = min(a, b, key=lambda name: hash(name.key))
-    return _Name((frozenset([a.key, b.key]), a.sign * b.sign), first.sign)
+_ZERO = _Name(("number", 0))
 
 
 class Facts:
@@ -54,9 +52,16 @@ class Facts:
         self._sources = {id(x): entry for entry in self._tape for x in entry.results}
         self._origins = dict.fromkeys(map(id, stored), _STORED)
         self._names: dict[int, _Name] = {}
+        self._leading: dict[Hashable, Hashable] = {}
         for entry in self._tape:
-            for x in entry.results:
-                self._origins[id(x)], self._names[id(x)] = self._describe(entry, x)
+            for position, x in enumerate(entry.results):
+                self._origins[id(x)], self._names[id(x)] = self._describe(entry, position)
+
+    def _sum_of(self, a: _Name, b: _Name) -> _Name:
+        """A sum has the sign of its leading term, which is the one that came first when the pair was first seen."""
+        pair = frozenset([a.key, b.key])
+        leading = a if self._leading.setdefault(pair, a.key) == a.key else b
+        return _Name((pair, a.sign * b.sign), leading.sign)
 
     def _origin(self, value: Any) -> int:
         return self._origins.get(id(value), _LOOSE) if isinstance(value, Form) else _STORED
@@ -66,8 +71,9 @@ class Facts:
             return _Name(("number", abs(np.asarray(value).item())), -1 if value < 0 else 1)
         return self._names.get(id(value), _Name(id(value)))
 
-    def _describe(self, entry: Entry, result: Any) -> tuple[int, _Name]:
-        name, own = entry.name, _Name(id(result))
+    def _describe(self, entry: Entry, position: int) -> tuple[int, _Name]:
+        name, result = entry.name, entry.results[position]
+        own = _Name(id(result))
         if not isinstance(result, Form):
             return _STORED, own
         origin, names = max(map(self._origin, entry.args), default=_LOOSE), list(map(self._name, entry.args))
@@ -76,11 +82,16 @@ class Facts:
         dtype = entry.step.eqn.outvars[0].aval.dtype
         if origin == _LOOSE:
             return _LOOSE, own
-        if name in ("add", "sub") and origin == _STORED and dtype in (np.float32, np.float64):
-            return _SUM, _sum_of(names[0], names[1] if name == "add" else -names[1])
+        if name in ("add", "sub"):
+            a, b = names[0], names[1] if name == "add" else -names[1]
+            # In these types `affine.within` flushes the smallest numbers, so x - 0 would lose the fact that x > 0.
+            if dtype in (np.float16, np.float64) and _ZERO in names:
+                return origin, a if names[1] == _ZERO else b
+            if origin == _STORED and dtype in (np.float32, np.float64):
+                return _SUM, self._sum_of(a, b)
         if name in ("neg", "abs") and is_float(dtype):
             return (origin, -names[0]) if name == "neg" else (_STORED, _Name(("abs", names[0].key)))
-        own = _Name((entry.step, *names))
+        own = _Name((entry.step, position, *names))
         is_from_flag = name == "convert_element_type" and entry.step.eqn.invars[0].aval.dtype == bool
         if is_from_flag or dtype == bool:
             return _STORED, own
@@ -108,6 +119,8 @@ class Facts:
         if not isinstance(value, Form) or id(value) not in self._sources:
             return
         low, high = _onto(value.shape, low, high)
+        may_be_nan = jnp.isnan(value.radius)  # a comparison with NaN is false, whatever the NaN was computed from
+        low, high = jnp.where(may_be_nan, -jnp.inf, low), jnp.where(may_be_nan, jnp.inf, high)
         if is_kept and self._origin(value) != _LOOSE:
             _record(ranges, self._name(value), low, high)
         entry = self._sources[id(value)]
@@ -130,7 +143,7 @@ class Facts:
         self._demand(ranges, y, -jnp.inf, jnp.where(holds, most, jnp.inf), True)
         if isinstance(x, Form) and isinstance(y, Form) and max(self._origin(x), self._origin(y)) != _LOOSE:
             gap = jnp.where(holds, jnp.broadcast_to(gap, holds.shape), -jnp.inf)
-            _record(ranges, _sum_of(self._name(x), -self._name(y)), gap, jnp.full(gap.shape, jnp.inf))
+            _record(ranges, self._sum_of(self._name(x), -self._name(y)), gap, jnp.full(gap.shape, jnp.inf))
 
 
 def _signed(sign: int, low: jax.Array, high: jax.Array) -> Bounds:
@@ -153,20 +166,19 @@ def _onto(shape: tuple[int, ...], low: Any, high: Any) -> Bounds:
 
 @functools.partial(jax.jit, static_argnums=(2, 3))
 def _separated(low: jax.Array, high: jax.Array, is_strict: bool, dtype: Any) -> tuple[jax.Array, jax.Array, jax.Array]:
-    """If x ≤ high is above y ≥ low: the least x, the greatest y, and the least x - y as it is computed.
-
-    A number above 0 is taken to be at least the smallest normal one, which only its sign is used for.
-    """
+    """If x ≤ high is above y ≥ low: the least x, the greatest y, and the least x - y as it is computed."""
     if not is_strict:
         return low, high, jnp.zeros(())
     if not is_float(dtype):
         return low + 1, high - 1, jnp.ones(())
     tiny, half = affine.floor_of(dtype), float(jnp.finfo(dtype).eps) / 2 if dtype.itemsize > 2 else 0.0
+    # A comparison reads a subnormal number as 0, except in float16, which it widens first.
+    smallest = float(jnp.finfo(dtype).smallest_subnormal if dtype == np.float16 else jnp.finfo(dtype).tiny)
 
     def step(x: jax.Array) -> jax.Array:
         """No more than the distance from x to the next number, if x is one. Otherwise nothing."""
         is_number = lax.reduce_precision(x, jnp.finfo(dtype).nexp, jnp.finfo(dtype).nmant) == x
-        return jnp.where(x == 0, tiny, jnp.where(is_number & jnp.isfinite(x), half * jnp.abs(x), 0))
+        return jnp.where(x == 0, smallest, jnp.where(is_number & jnp.isfinite(x), half * jnp.abs(x), 0))
 
     is_clear = (low * half > tiny) | (high * half < -tiny)  # near 0, the difference of two numbers may be flushed
     least, most = low + step(low), high - step(high)

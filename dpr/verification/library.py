@@ -78,12 +78,13 @@ def _polyline(dtype: Any, x: Form, xp: Form, fp: Form) -> Form:
     return affine.spoil(result, is_increasing & fits & jnp.isfinite(fp.spread).all())
 
 
-def _interp(sides: Sequence[bool], dtype: Any, x: Any, xp: Any, fp: Any, *beyond: Any) -> Form:
+def _interp(sides: Sequence[bool], types: Sequence[Any], dtype: Any, x: Any, xp: Any, fp: Any, *beyond: Any) -> Form:
     """`sides` says whether there is a value of its own to the left of the table, and to the right."""
     x, xp = lift(x), lift(xp)
     result = _polyline(dtype, rearrange(jnp.ravel, x), xp, lift(fp))
     result = rearrange(lambda part: part.reshape(x.shape), result)
-    for (op, end), value in zip(itertools.compress([("lt", 0), ("gt", -1)], sides), beyond, strict=True):
+    x, xp, _, *values = (rounding.cast(v, old, dtype) for v, old in zip((x, xp, fp, *beyond), types, strict=True))
+    for (op, end), value in zip(itertools.compress([("lt", 0), ("gt", -1)], sides), values, strict=True):
         knot = rearrange(lambda part, end=end: part[end], xp)
         result = arithmetic.select(arithmetic.compare(op, x, knot), result, value)
     return result
@@ -123,7 +124,7 @@ def _candidates(name: str, avals: Sequence[Any], result: Any) -> Iterator[Candid
         is_uniform = result.dtype in types[:2] and has_own_heights and all(is_widened)
         for sides in itertools.product([False, True], repeat=2):
             if is_uniform and sum(sides) == len(avals) - 3 and not any(ranks[3:]) and result.dtype.itemsize > 2:
-                function, rule = functools.partial(_interp_with, sides), functools.partial(_interp, sides)
+                function, rule = functools.partial(_interp_with, sides), functools.partial(_interp, sides, types)
                 yield function, rule
                 if ranks[0]:
                     yield jax.vmap(function, (0, *[None] * (len(avals) - 1))), rule
