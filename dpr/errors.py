@@ -1,15 +1,25 @@
 """The exceptions that dpr raises, and help with their messages."""
 
+import contextlib
 import difflib
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 
 
 class InputError(ValueError):
-    """A problem, formula, policy or file that cannot be used. The message is one line and names the cause."""
+    """A problem, formula, policy or file that cannot be used. The message is one line and names the cause.
+
+    Example:
+        >>> import dpr
+        >>> try:
+        ...     dpr.Box(mass=(2, 1))
+        ... except dpr.InputError as error:
+        ...     print(error)
+        the condition 'mass' has low above high: 2 > 1
+    """
 
 
 class InstallError(RuntimeError):
-    """The installed packages cannot be trusted. The message is one line and says what to install."""
+    """An installed package is known to give wrong results. The message is one line and says what to install."""
 
 
 def unknown_name(kind: str, name: str, known: Iterable[str]) -> InputError:
@@ -21,5 +31,16 @@ def unknown_name(kind: str, name: str, known: Iterable[str]) -> InputError:
 
 
 def one_line(error: BaseException) -> str:
-    """The type and first line of somebody else's exception."""
+    """The type of an exception and the first line of its message, for quoting in one of dpr's own."""
     return f"{type(error).__name__}: {str(error).strip().partition(chr(10))[0]}"
+
+
+@contextlib.contextmanager
+def as_input_error(message: str, *kinds: type[Exception]) -> Iterator[None]:
+    """Turn exceptions of these kinds into an `InputError` that quotes them. An `InputError` passes through."""
+    try:
+        yield
+    except InputError:
+        raise
+    except kinds as error:
+        raise InputError(f"{message} ({one_line(error)})") from error

@@ -118,3 +118,12 @@ def test_the_shipped_inverted_pendulum_balances_and_can_be_made_to_fall():
     problem, policy = dpr.tasks.load("inverted_pendulum")
     assert dpr.robustness(problem, policy, {"q": [0.01, -0.01], "qd": [0.01, -0.01]}) > 0
     assert dpr.falsify(0, problem, policy, 64).found
+
+
+@pytest.mark.parametrize("steps", [("900", "1000"), ("000000000900", "000000001000")])
+def test_the_latest_step_of_a_checkpoint_is_the_one_with_the_highest_number(steps, tmp_path):
+    for step in steps:
+        (tmp_path / step).mkdir()
+        (tmp_path / step / "ppo_network_config.json").write_text("{}")
+    with pytest.raises(dpr.InputError, match="1000' is damaged"):  # the error names the step that was read
+        dpr.load_policy(tmp_path)

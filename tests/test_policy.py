@@ -189,3 +189,8 @@ def test_shapes_that_do_not_fit_are_named(tmp_path):
     system = dpr.System(lambda env, key: env["x"], lambda x, u, env: x + u[0] - u[1], lambda x: {"x": x}, 1.0, 2)
     with pytest.raises(dpr.InputError, match="has 1 output.*reads 2"):
         dpr.falsify(0, dpr.Problem(system, dpr.Box(x=(0, 1)), "always x < 9"), lambda x: x[None])
+
+
+def test_saving_a_bare_function_says_how_to_wrap_it(tmp_path):
+    with pytest.raises(dpr.InputError, match="wrap it as Policy"):
+        dpr.save_policy(jnp.tanh, tmp_path / "policy.onnx", OBS[0])

@@ -213,3 +213,9 @@ def test_steps_are_limited(field, limit):
     assert getattr(dataclasses.replace(SYSTEM, **{field: limit}), field) == limit
     with pytest.raises(dpr.InputError, match=f"{field} is 2,000,000,000 steps, and the limit is {limit:,}"):
         dataclasses.replace(SYSTEM, **{field: 2_000_000_000})
+
+
+@pytest.mark.parametrize("kind", ["constant", "linear"])
+@pytest.mark.parametrize("knots", [[0.0, 1.0, 4.0], np.array([0.0, 1.0, 4.0])], ids=["list", "numpy"])
+def test_piecewise_takes_fixed_knots_at_a_traced_time(knots, kind):
+    assert jax.jit(lambda time: dpr.piecewise(knots, time, 10.0, kind))(5.0) == 1

@@ -190,3 +190,9 @@ def test_a_window_of_any_length_is_cut_to_the_trace():
     for text, expected in [("G[0,1e300] x", [1, 1, 2]), ("O[0,1e308] x", [3, 3, 3]), ("x U[1e308,1e308] x", -np.inf)]:
         np.testing.assert_array_equal(stl.evaluate(text, signals, dt=0.1), expected)
     assert stl.explain("G F G[0,1e300] x", signals, is_closed=True) == []  # never due
+
+
+@pytest.mark.parametrize("temperature", [0, -0.1, np.float32(-1), np.nan, np.inf])
+def test_a_temperature_that_is_not_positive_is_refused(temperature):
+    with pytest.raises(InputError, match="temperature must be positive"):
+        stl.evaluate("always (x > 0)", {"x": [1.0, -0.01]}, temperature=temperature)

@@ -5,13 +5,14 @@ import dataclasses
 import functools
 import json
 from pathlib import Path
-from typing import Any
+from typing import cast
 
 import jax
 import numpy as np
 
-from dpr.errors import InputError, one_line
+from dpr.errors import InputError, as_input_error
 from dpr.policy.policy import Policy
+from dpr.types import Observation, Params, PyTree
 
 _CONFIG = "ppo_network_config.json"
 
@@ -23,23 +24,23 @@ class Network:
     config: str
 
     @functools.cached_property
-    def sizes(self) -> Any:
+    def sizes(self) -> PyTree:
         """Observation size, or one for each key of a dict observation."""
 
-        def read(size: Any) -> Any:
+        def read(size: PyTree) -> PyTree:
             if not isinstance(size, dict):
                 return int(np.ravel(size)[-1])
             return read(size["shape"]) if "shape" in size else {key: read(value) for key, value in size.items()}
 
         return read(json.loads(self.config)["observation_size"])
 
-    def __call__(self, frozen: dict[str, Any], params: Any, obs: Any) -> jax.Array:
+    def __call__(self, frozen: dict[str, PyTree], params: Params, obs: Observation) -> jax.Array:
         from brax.training import networks, types
         from brax.training.acme import running_statistics
         from brax.training.agents.ppo.networks import make_ppo_networks
 
         config = json.loads(self.config)
-        # Brax's own loader trips over the initialisers, which play no part in inference.
+        # Brax's own loader fails on the stored initialisers. Inference does not need them.
         options = {key: value for key, value in config["network_factory_kwargs"].items() if "_init_" not in key}
         options["activation"] = networks.ACTIVATION[options.get("activation", "swish")]
         is_normalised = config["normalize_observations"]
@@ -51,18 +52,17 @@ class Network:
 
 def load(path: Path) -> Policy:
     """Read one step's folder, or the latest step in a folder of them."""
-    steps = [path] if (path / _CONFIG).exists() else sorted(file.parent for file in path.glob(f"*/{_CONFIG}"))
+    steps = [path] if (path / _CONFIG).exists() else [file.parent for file in path.glob(f"*/{_CONFIG}")]
     if not steps:
         raise InputError(f"'{path}' is not a Brax PPO checkpoint: it has no {_CONFIG}")
+    latest = max(steps, key=lambda step: (len(step.name), step.name))  # in numerical order, padded with zeros or not
     with contextlib.redirect_stdout(None):  # MJX prints that its optional Warp back end is missing
         from brax.training.agents.ppo import checkpoint
 
-    try:
-        normaliser, params, *rest = checkpoint.load(steps[-1].resolve())
-        network = Network((steps[-1] / _CONFIG).read_text(encoding="utf-8"))
+    with as_input_error(f"the Brax checkpoint '{latest}' is damaged", Exception):  # Orbax raises plain `Exception`
+        normaliser, params, *rest = checkpoint.load(latest.resolve())
+        network = Network((latest / _CONFIG).read_text(encoding="utf-8"))
         example = jax.tree.map(lambda size: np.zeros(size, np.float32), network.sizes)
-    except Exception as error:  # Orbax and TensorStore raise plain Exception and ValueError
-        raise InputError(f"the Brax checkpoint '{steps[-1]}' is damaged ({one_line(error)})") from None
     apply = jax.tree_util.Partial(network, {"normaliser": normaliser, "rest": rest})
     return Policy(apply, params, example=example)
 
@@ -73,7 +73,7 @@ def save(policy: Policy, path: Path) -> None:
 
     if path.exists():
         raise InputError(f"'{path}' exists, and a checkpoint is never overwritten")
-    network: Any = policy.apply.func
+    network = cast(Network, policy.apply.func)
     (frozen,) = policy.apply.args
     with ocp.PyTreeCheckpointer() as checkpointer:
         checkpointer.save(path.resolve(), jax.device_get((frozen["normaliser"], policy.params, *frozen["rest"])))

@@ -1,38 +1,51 @@
-"""Cutting a traced policy into its trainable layers and the fixed head that follows them."""
+"""Splits a traced policy into its trainable layers and its head: the fixed clip, squash or argmax that follows them.
+
+The *cut* is the variable between the two, and its value is the policy's *raw output*.
+"""
 
 from collections.abc import Callable, Iterable, Sequence
-from typing import Any
+from typing import Any, TypeAlias
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.extend import core
 
+from dpr.types import Array, PyTree
+
 Head = Callable[[jax.Array], jax.Array]
-_Values = dict[Any, Any]  # by the variables of a jaxpr
+Atom: TypeAlias = Any  # a jaxpr's `Var` or `Literal`; JAX's type for its `aval` has no shape or dtype
+_Values: TypeAlias = dict[Atom, jax.Array]
 
-WHOLE_CALLS = {
-    "_interp",
-    "searchsorted",
-    "floor_divide",
-    "remainder",
-}  # of jax.numpy; the prover bounds each as a whole
+# Functions of jax.numpy that are not inlined, because the prover has a rule for each as a whole.
+WHOLE_CALLS = {"_interp", "searchsorted", "floor_divide", "remainder"}
 
 
-def call_inlined(traced: core.ClosedJaxpr, *args: Any) -> list[jax.Array]:
-    """Run a program, and the programs of its `jit` calls in their place, so that a trace of this shows the layers."""
-    jaxpr = traced.jaxpr
-    values = dict(zip([*jaxpr.constvars, *jaxpr.invars], [*traced.consts, *args], strict=True))
-    _run(jaxpr.eqns, values)
-    return [_read(values, var) for var in jaxpr.outvars]
+def input_values(traced: core.ClosedJaxpr, args: Sequence[PyTree]) -> dict[Atom, PyTree]:
+    """The value of each constant and argument of a program, by its variable."""
+    return dict(zip([*traced.jaxpr.constvars, *traced.jaxpr.invars], [*traced.consts, *args], strict=True))
 
 
-def split_program(traced: core.ClosedJaxpr, params: Sequence[Any], obs: Sequence[Any]) -> tuple[jax.Array, Head]:
-    """The raw output and the head of a program that takes these weights and then this observation."""
+def run_equation(eqn: core.JaxprEqn, args: Iterable[Array]) -> list[jax.Array]:
+    """The results of one equation, as a list even if there is only one."""
+    results = eqn.primitive.bind(*args, **eqn.primitive.get_bind_params(eqn.params))
+    return results if eqn.primitive.multiple_results else [results]
+
+
+def call_inlined(traced: core.ClosedJaxpr, *args: jax.Array) -> list[jax.Array]:
+    """Run a program with its `jit` calls inlined, so that tracing this function shows the layers inside them."""
+    values = _run(traced.jaxpr.eqns, input_values(traced, args))
+    return [_read(values, var) for var in traced.jaxpr.outvars]
+
+
+def split_program(
+    traced: core.ClosedJaxpr, params: Sequence[jax.Array], obs: Sequence[jax.Array]
+) -> tuple[jax.Array, Head]:
+    """The raw output and the head of a program whose arguments are these weights and then this observation."""
     jaxpr, output = traced.jaxpr, traced.jaxpr.outvars[0]
     eqns, weights = jaxpr.eqns, jaxpr.invars[: len(params)]
     weighted, observed = _reached(eqns, weights), _reached(eqns, jaxpr.invars[len(params) :])
-    values = dict(zip([*jaxpr.constvars, *jaxpr.invars], [*traced.consts, *params, *obs], strict=True))
+    values = input_values(traced, [*params, *obs])
     index, cut = _find_cut(eqns, output, weighted, observed)
     _run(eqns[:index], values)
 
@@ -48,7 +61,7 @@ def split_program(traced: core.ClosedJaxpr, params: Sequence[Any], obs: Sequence
     logits = jnp.stack([jnp.ravel(values[branch])[row] for branch, row in zip(branches, choices, strict=True)])
 
     def branched_head(raw: jax.Array) -> jax.Array:
-        if raw is logits:  # without noise the choices are made already
+        if raw is logits:  # no noise was added, so the choices that were computed above still apply
             return head(values[cut])
         changed = dict(values)
         for branch, row, choice in zip(branches, raw, choices, strict=True):
@@ -60,7 +73,7 @@ def split_program(traced: core.ClosedJaxpr, params: Sequence[Any], obs: Sequence
     return logits, branched_head
 
 
-def _read(values: _Values, var: Any) -> jax.Array:
+def _read(values: _Values, var: Atom) -> jax.Array:
     return jnp.asarray(var.val) if isinstance(var, core.Literal) else values[var]
 
 
@@ -70,16 +83,16 @@ def _run(eqns: Sequence[core.JaxprEqn], values: _Values) -> _Values:
         if eqn.primitive.name == "jit" and eqn.params["name"] not in WHOLE_CALLS:
             results = call_inlined(eqn.params["jaxpr"], *args)
         else:
-            results = eqn.primitive.bind(*args, **eqn.primitive.get_bind_params(eqn.params))
-        values.update(zip(eqn.outvars, results if eqn.primitive.multiple_results else [results], strict=True))
+            results = run_equation(eqn, args)
+        values.update(zip(eqn.outvars, results, strict=True))
     return values
 
 
-def _variables(atoms: Iterable[Any]) -> set[Any]:
+def _variables(atoms: Iterable[Atom]) -> set[Atom]:
     return {atom for atom in atoms if not isinstance(atom, core.Literal)}
 
 
-def _reached(eqns: Sequence[core.JaxprEqn], sources: Iterable[Any]) -> set[Any]:
+def _reached(eqns: Sequence[core.JaxprEqn], sources: Iterable[Atom]) -> set[Atom]:
     """Some variables, and all that are computed from them."""
     found = set(sources)
     for eqn in eqns:
@@ -87,8 +100,13 @@ def _reached(eqns: Sequence[core.JaxprEqn], sources: Iterable[Any]) -> set[Any]:
     return found
 
 
-def _find_cut(eqns: Sequence[core.JaxprEqn], target: Any, weighted: set[Any], observed: set[Any]) -> tuple[int, Any]:
-    """The earliest value through which alone the weights reach the target, and how many equations precede it."""
+def _find_cut(
+    eqns: Sequence[core.JaxprEqn], target: Atom, weighted: set[Atom], observed: set[Atom]
+) -> tuple[int, Atom]:
+    """Find the earliest variable that depends on the observation and lies on every path from the weights to `target`.
+
+    The results are the number of equations that compute it, and the variable.
+    """
     index, cut, live = len(eqns), target, _variables([target])
     for position in reversed(range(len(eqns))):
         if len(live & weighted) == 1 and live & weighted <= observed:
@@ -99,15 +117,15 @@ def _find_cut(eqns: Sequence[core.JaxprEqn], target: Any, weighted: set[Any], ob
 
 
 def _find_branches(
-    eqns: Sequence[core.JaxprEqn], cut: Any, weights: Sequence[Any], weighted: set[Any], observed: set[Any]
-) -> list[Any]:
+    eqns: Sequence[core.JaxprEqn], cut: Atom, weights: Sequence[Atom], weighted: set[Atom], observed: set[Atom]
+) -> list[Atom]:
     """The logits of each argmax, if the weights reach the cut through several of those and in no other way."""
     argmaxes = [eqn for eqn in eqns if eqn.primitive.name == "argmax" and weighted.intersection(eqn.outvars)]
     if len(argmaxes) < 2 or isinstance(cut, core.Literal):
         return []
     if cut in _reached([eqn for eqn in eqns if eqn.primitive.name != "argmax"], weights):
         return []
-    scores: list[Any] = [eqn.invars[0] for eqn in argmaxes if cut in _reached(eqns, eqn.outvars)]
+    scores: list[Atom] = [eqn.invars[0] for eqn in argmaxes if cut in _reached(eqns, eqn.outvars)]
     earliest = [_find_cut(eqns, score, weighted, observed)[1] for score in scores]  # before any softmax or mask
     branches = [a if a.aval.size == b.aval.size else b for a, b in zip(earliest, scores, strict=True)]
     return list(dict.fromkeys(branches))

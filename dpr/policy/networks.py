@@ -12,7 +12,7 @@ class MLP(nn.Module):
     sizes: tuple[int, ...]
     activation: Callable[[jax.Array], jax.Array] = nn.tanh
     limit: float | None = None
-    output_scale: float = 0.01  # variance of the last layer at the start, relative to the others
+    output_scale: float = 0.01  # the initial variance of the last layer's weights, relative to the other layers'
 
     @nn.compact
     def __call__(self, x: jax.Array) -> jax.Array:

@@ -1,8 +1,8 @@
-"""Which output of an ONNX graph is the action.
+"""Finds which output of an ONNX graph is the action.
 
-Exporters put version numbers, value estimates, log-probabilities, samples and memories beside it. The action
-depends on the observation and draws no random numbers. Among the outputs that do so, the names decide, and then
-the wiring. A doubt is an error that lists the outputs.
+Exporters also write version numbers, value estimates, log-probabilities, samples and recurrent states. The action
+depends on the observation and draws no random numbers. Among the outputs that meet both conditions, the choice goes by
+name, and failing that by the structure of the graph. If it is still unclear, the error lists the outputs.
 """
 
 import dataclasses
@@ -27,7 +27,7 @@ _ACTION_WORDS = {"action", "actions", "act", "control", "controls"}
 
 
 class _Role(enum.IntEnum):
-    """What the name of an output says that it is. A later one is nearer to the action."""
+    """What an output's name suggests that it is, from the least to the most likely to be the action."""
 
     OTHER = enum.auto()
     UNNAMED = enum.auto()
@@ -50,7 +50,7 @@ class _Output:
     tail: set[str]  # the operators that follow those
 
     @property
-    def is_like_a_value(self) -> bool:
+    def looks_like_critic(self) -> bool:
         return self.is_number and self.tail.isdisjoint(SQUASHES)
 
     def is_log_probability_of(self, other: "_Output") -> bool:
@@ -81,7 +81,7 @@ def find_action(model: onnx.ModelProto, output: str | int | None) -> str:
     outputs = [_describe(graph, value, observed, sampled) for value in _with_shapes(model)]
     if action := _choose(outputs):
         return action.name
-    raise InputError(_doubt(outputs))
+    raise InputError(_ambiguity_message(outputs))
 
 
 def is_index(graph: onnx.GraphProto, output: str) -> bool:
@@ -96,27 +96,27 @@ def is_index(graph: onnx.GraphProto, output: str) -> bool:
 
 
 def _choose(outputs: list[_Output]) -> _Output | None:
-    rivals = [output for output in outputs if output.is_observed and output.role > _Role.OTHER]
-    if any(output.layers for output in outputs):  # then an unnamed output with no layer only hands an input back
-        rivals = [output for output in rivals if output.layers or output.role > _Role.UNNAMED]
-    candidates = [output for output in rivals if not output.is_random]
+    eligible = [output for output in outputs if output.is_observed and output.role > _Role.OTHER]
+    if any(output.layers for output in outputs):  # then an unnamed output with no layer just repeats an input
+        eligible = [output for output in eligible if output.layers or output.role > _Role.UNNAMED]
+    candidates = [output for output in eligible if not output.is_random]
     if not candidates:
         return None
     best = max(candidates, key=lambda output: output.role)
     if best.role < _Role.ACTION:
         best = candidates[0] if candidates[0].role == _Role.UNNAMED else best
-        if best is not outputs[0] and any(output.is_random for output in rivals):
+        if best is not outputs[0] and any(output.is_random for output in eligible):
             return None  # the action itself is sampled, and this may be a value, or a mean before its squash
-        is_squashed_later = any(other.is_random and "Tanh" in other.tail - best.tail for other in rivals)
+        is_squashed_later = any(other.is_random and "Tanh" in other.tail - best.tail for other in eligible)
         if is_squashed_later and best.role != _Role.SCORES:
             return None
-    others = [output for output in rivals if output is not best]
-    is_clear = _is_clear_by_wiring if best.role == _Role.UNNAMED else _is_clear_by_name
+    others = [output for output in eligible if output is not best]
+    is_clear = _is_clear_by_structure if best.role == _Role.UNNAMED else _is_clear_by_name
     return best if is_clear(best, others) else None
 
 
 def _is_clear_by_name(best: _Output, others: list[_Output]) -> bool:
-    """Any other output with as good a name must be another form of this one, and not a second part of the action."""
+    """Whether every output with as good a name is another form of `best`, and not a second part of the action."""
     for other in (other for other in others if other.role >= min(best.role, _Role.ACTION)):
         is_same_head = bool(other.layers & best.layers) or other.origin == best.origin or other.continues(best)
         if not is_same_head or (other.role == best.role and not other.is_random and other.continues(best)):
@@ -124,16 +124,16 @@ def _is_clear_by_name(best: _Output, others: list[_Output]) -> bool:
     return True
 
 
-def _is_clear_by_wiring(first: _Output, others: list[_Output]) -> bool:
-    """The first candidate is the action if it is no value and each other output is something else."""
-    if others and first.is_like_a_value and not any(other.is_log_probability_of(first) for other in others):
+def _is_clear_by_structure(first: _Output, others: list[_Output]) -> bool:
+    """Whether `first` is clearly the action: it is not a value estimate, and no other output could be the action."""
+    if others and first.looks_like_critic and not any(other.is_log_probability_of(first) for other in others):
         return False
     for other in others:
         if first.continues(other) or other.is_log_probability_of(first):
             continue
         if other.continues(first) and not other.is_random:
             return False
-        if not (other.layers & first.layers or other.is_like_a_value):
+        if not (other.layers & first.layers or other.looks_like_critic):
             return False
     return True
 
@@ -145,7 +145,7 @@ def _with_shapes(model: onnx.ModelProto) -> list[onnx.ValueInfoProto]:
         return list(model.graph.output)
     try:
         return list(onnx.shape_inference.infer_shapes(model).graph.output)
-    except onnx.shape_inference.InferenceError:  # what is wrong is named when the action's nodes are read
+    except onnx.shape_inference.InferenceError:  # reading the action's nodes gives a clearer error later
         return list(model.graph.output)
 
 
@@ -187,7 +187,7 @@ def _role(name: str, is_number: bool) -> _Role:
     return _Role.ACTION if words & _ACTION_WORDS else _Role.UNNAMED
 
 
-def _doubt(outputs: list[_Output]) -> str:
+def _ambiguity_message(outputs: list[_Output]) -> str:
     candidates = [output.name for output in outputs if output.is_observed and not output.is_random]
     random = [output.name for output in outputs if output.is_random]
     constant = [output.name for output in outputs if not output.is_observed and not output.is_random]

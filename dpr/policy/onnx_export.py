@@ -1,27 +1,31 @@
 """Write a policy that is a JAX function as an ONNX model, by translating its jaxpr.
 
-A value is an array while it does not depend on the observation, wrapped as a `_Weight` if it comes from the
-trainable weights. After that it is the name of a tensor with a batch axis in front.
+A value that does not depend on the observation is computed here, as an array. It is wrapped as a `_Weight` if it comes
+from the trainable weights. A value that does depend on the observation is the name of an ONNX tensor, which has an
+extra batch axis in front.
 """
 
 import dataclasses
 import string
 from collections.abc import Iterable, Sequence
-from typing import Any
+from typing import Any, TypeAlias, cast
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 import onnx
+from jax.core import ShapedArray
 from jax.extend import core
 from onnx import helper, numpy_helper
 
-from dpr.errors import InputError, one_line
+from dpr.errors import InputError, as_input_error
+from dpr.policy.head import Atom, input_values, run_equation
 from dpr.policy.onnx_graph import Graph, named_leaves
 from dpr.policy.onnx_notes import Notes, write_notes
 from dpr.policy.onnx_weights import layer_weights
-from dpr.policy.onnx_wiring import dims
+from dpr.policy.onnx_wiring import dims, output_named
 from dpr.policy.policy import Policy
+from dpr.types import Array, Observation
 
 _ELEMENTWISE = {
     **{name: name.title() for name in ("add", "sub", "mul", "div", "neg", "abs", "max", "min", "exp", "log",
@@ -37,24 +41,28 @@ _MOVES = ("reshape", "squeeze", "transpose", "broadcast_in_dim", "slice", "dynam
           "gather", "rev", "copy", "distinct_copy", "convert_element_type", "neg")  # fmt: skip
 _OPSET = 18
 
+_Value: TypeAlias = Any  # an array, a `_Weight` or the name of a tensor, as described above
+_Integers: TypeAlias = Sequence[int] | np.ndarray
+
 
 @dataclasses.dataclass(frozen=True)
 class _Weight:
-    value: Any
+    value: Array
     is_pure: bool = True  # whether it holds trainable weights alone, with no frozen constant folded in
 
 
-def to_onnx(policy: Policy, obs: Any, like: Graph | None = None) -> onnx.ModelProto:
-    """`obs` has the shapes and types of an observation. `like` is a graph whose names and shapes to keep."""
+def to_onnx(policy: Policy, obs: Observation, like: Graph | None = None) -> onnx.ModelProto:
+    """Translate a policy, for observations shaped like `obs`. The model takes the names and shapes of `like`."""
     leaves = named_leaves(obs)
     if len(leaves) != len(jax.tree.leaves(obs)) or not leaves or "" in leaves:
         raise InputError("to be saved as ONNX, the parts of a policy's observation need distinct names")
-    try:
-        with jax.disable_jit():  # the policy as it is now, and not as its own `jit` last saw it
-            traced = jax.make_jaxpr(lambda params, obs: policy.with_params(params).outputs(obs))(policy.params, obs)
-    except (TypeError, ValueError, LookupError) as error:
-        raise InputError(f"the policy does not fit the example observation: {one_line(error)}") from error
-    result_type: Any = traced.out_avals[0]
+    # With `jit` enabled, a `jit` inside the policy could reuse an outdated trace.
+    with (
+        as_input_error("the policy does not fit the example observation", TypeError, ValueError, LookupError),
+        jax.disable_jit(),
+    ):
+        traced = jax.make_jaxpr(lambda params, obs: policy.with_params(params).outputs(obs))(policy.params, obs)
+    result_type = cast(ShapedArray, traced.out_avals[0])
     name = "logits" if policy.discrete else "action"
     inputs = [_declare(name, leaf) for name, leaf in leaves.items()]
     output = _declare(f"{name}_out" if name in leaves else name, result_type)
@@ -64,41 +72,39 @@ def to_onnx(policy: Policy, obs: Any, like: Graph | None = None) -> onnx.ModelPr
     if not isinstance(result, str):
         result = writer.repeat(result, result_type.shape, inputs[0].name)
     if like is not None:
-        inputs, output = like.inputs, next(value for value in like.model.graph.output if value.name == like.output)
+        inputs, output = like.inputs, output_named(like.model.graph, like.output)
     result = writer.reshape(writer.node("Cast", result, to=output.type.tensor_type.elem_type), dims(output)[1:])
     writer.nodes.append(helper.make_node("Identity", [result], [output.name]))
     graph = helper.make_graph(writer.nodes, "policy", inputs, [output], writer.stored)
     model = helper.make_model(graph, opset_imports=[helper.make_opsetid("", _OPSET)], ir_version=8, producer_name="dpr")
-    try:
+    with as_input_error("the policy cannot be written as ONNX", onnx.shape_inference.InferenceError):
         onnx.shape_inference.infer_shapes(model, check_type=True, strict_mode=like is None)
-    except onnx.shape_inference.InferenceError as error:
-        raise InputError(f"the policy cannot be written as ONNX ({one_line(error)})") from None
-    # What the function closed over stays frozen in the file. So does a mixture, unless it is the weight of a layer.
+    # Constants that the function closed over stay frozen in the file. So does a tensor that is computed from both
+    # weights and constants, unless it is the weight of a layer.
     layers = layer_weights(model, output.name)
     weights = tuple(name for name, is_pure in writer.weights.items() if is_pure or name in layers)
-    is_index = policy.discrete or (like is not None and like.is_cast_back)
+    is_index = policy.discrete or (like is not None and like.is_float_index)
     write_notes(model, Notes(output.name, is_index, result_type.shape, weights or None))
     return model
 
 
-def _declare(name: str, aval: Any) -> onnx.ValueInfoProto:
+def _declare(name: str, aval: ShapedArray) -> onnx.ValueInfoProto:
     return helper.make_tensor_value_info(name, _element_type(aval.dtype), ["batch", *aval.shape])
 
 
-def _element_type(dtype: Any) -> int:
+def _element_type(dtype: object) -> int:
     if not isinstance(dtype, np.dtype):
         raise InputError(f"the policy uses the type {dtype}, which cannot be written as ONNX")
     return helper.np_dtype_to_tensor_dtype(dtype)
 
 
-def _plain(value: Any) -> Any:
+def _unwrapped(value: _Value) -> Array:
     return value.value if isinstance(value, _Weight) else value
 
 
-def _fold(eqn: core.JaxprEqn, args: list[Any]) -> list[Any]:
+def _fold_constants(eqn: core.JaxprEqn, args: list[_Value]) -> list[_Value]:
     """The results of an equation that does not depend on the observation."""
-    results = eqn.primitive.bind(*map(_plain, args), **eqn.primitive.get_bind_params(eqn.params))
-    results = results if eqn.primitive.multiple_results else [results]
+    results = run_equation(eqn, map(_unwrapped, args))
     if eqn.primitive.name == "stop_gradient" or not any(isinstance(arg, _Weight) for arg in args):
         return results
     is_pure = eqn.primitive.name in _MOVES and isinstance(args[0], _Weight) and args[0].is_pure
@@ -109,52 +115,50 @@ class _Writer:
     def __init__(self) -> None:
         self.nodes: list[onnx.NodeProto] = []
         self.stored: list[onnx.TensorProto] = []
-        self.weights: dict[str, bool] = {}  # the stored tensors that come from trainable weights, and if purely so
+        self.weights: dict[str, bool] = {}  # `is_pure` of each stored tensor that comes from trainable weights
 
-    def tensor(self, value: Any) -> str:
+    def tensor(self, value: _Value) -> str:
         if isinstance(value, str):
             return value
-        name, array = f"constant_{len(self.stored)}", np.asarray(_plain(value))
+        name, array = f"constant_{len(self.stored)}", np.asarray(_unwrapped(value))
         self.stored.append(numpy_helper.from_array(array, name))
         if isinstance(value, _Weight) and jnp.issubdtype(array.dtype, jnp.floating):
             self.weights[name] = value.is_pure
         return name
 
-    def cast(self, value: Any, old: Any, new: Any) -> Any:
+    def cast(self, value: _Value, old: np.dtype, new: np.dtype) -> _Value:
         if old == new:
             return value
         if isinstance(value, str):
             return self.node("Cast", value, to=_element_type(new))
-        array = np.asarray(_plain(value)).astype(new)
+        array = np.asarray(_unwrapped(value)).astype(new)
         return _Weight(array, value.is_pure) if isinstance(value, _Weight) else array
 
-    def repeat(self, constant: Any, shape: Sequence[int], observed: str) -> str:
+    def repeat(self, constant: _Value, shape: Sequence[int], observed: str) -> str:
         """A constant with the batch axis of another tensor."""
         batch = self.node("Shape", observed, end=1)
         return self.node("Expand", constant, self.node("Concat", batch, np.array(shape, np.int64), axis=0))
 
-    def node(self, op: str, *args: Any, **attributes: Any) -> str:
+    def node(self, op: str, *args: _Value, **attributes: Any) -> str:
         name = f"{op.lower()}_{len(self.nodes)}"
         self.nodes.append(helper.make_node(op, [self.tensor(arg) for arg in args], [name], **attributes))
         return name
 
-    def reshape(self, x: str, shape: Iterable[Any]) -> str:
+    def reshape(self, x: str, shape: Iterable[int]) -> str:
         return self.node("Reshape", x, np.array([-1, *shape], np.int64))
 
     def transpose(self, x: str, axes: Iterable[int]) -> str:
         return self.node("Transpose", x, perm=[0, *(axis + 1 for axis in axes)])
 
-    def slice(self, x: str, starts: Any, stops: Any, axes: Any, strides: Any) -> str:
+    def slice(self, x: str, starts: _Integers, stops: _Integers, axes: _Integers, strides: _Integers) -> str:
         return self.node("Slice", x, *(np.array(v, np.int64) for v in (starts, stops, np.add(axes, 1), strides)))
 
-    def call(self, closed: core.ClosedJaxpr, args: Sequence[Any]) -> list[Any]:
-        jaxpr = closed.jaxpr
-        values = dict(zip([*jaxpr.constvars, *jaxpr.invars], [*closed.consts, *args], strict=True))
+    def call(self, closed: core.ClosedJaxpr, args: Sequence[_Value]) -> list[_Value]:
+        jaxpr, values = closed.jaxpr, input_values(closed, args)
 
-        def read(var: Any) -> Any:
-            return (
-                np.asarray(var.val, getattr(var.aval, "dtype", None)) if isinstance(var, core.Literal) else values[var]
-            )
+        def read(var: Atom) -> _Value:
+            is_literal = isinstance(var, core.Literal)
+            return np.asarray(var.val, getattr(var.aval, "dtype", None)) if is_literal else values[var]
 
         for eqn in jaxpr.eqns:
             inputs = [read(var) for var in eqn.invars]
@@ -164,14 +168,13 @@ class _Writer:
                 results = self.translate(eqn, inputs)
                 results = results if eqn.primitive.multiple_results else [results]
             else:
-                results = _fold(eqn, inputs)
+                results = _fold_constants(eqn, inputs)
             values.update(zip(eqn.outvars, results, strict=True))
         return [read(var) for var in jaxpr.outvars]
 
-    def translate(self, eqn: core.JaxprEqn, args: list[Any]) -> Any:
+    def translate(self, eqn: core.JaxprEqn, args: list[_Value]) -> _Value:
         name, params, x = eqn.primitive.name, eqn.params, args[0]
-        avals: list[Any] = [var.aval for var in eqn.invars]
-        out: Any = eqn.outvars[0].aval
+        *avals, out = (cast(ShapedArray, var.aval) for var in (*eqn.invars, eqn.outvars[0]))
         one = np.ones((), helper.tensor_dtype_to_np_dtype(_element_type(out.dtype)))
         if name in (*_ELEMENTWISE, "ne", "select_n", "clamp"):  # a scalar operand must not broadcast along the batch
             is_low = [isinstance(arg, str) and aval.ndim < out.ndim for arg, aval in zip(args, avals, strict=True)]
@@ -179,8 +182,8 @@ class _Writer:
         if name in _ELEMENTWISE:
             return self.node(_ELEMENTWISE[name], *args)
         if name in _REDUCTIONS:
-            return self.node(_REDUCTIONS[name], x, np.array(params["axes"], np.int64) + 1, keepdims=0) if params[
-                "axes"] else x  # fmt: skip
+            axes = np.array(params["axes"], np.int64) + 1
+            return self.node(_REDUCTIONS[name], x, axes, keepdims=0) if axes.size else x
         match name:
             case "ne":
                 return self.node("Not", self.node("Equal", *args))
@@ -221,10 +224,10 @@ class _Writer:
                 edges = np.cumsum([0, *params["sizes"]])
                 return [self.slice(x, [a], [b], [params["axis"]], [1]) for a, b in zip(edges, edges[1:], strict=False)]
             case "concatenate" | "stack":
-                return self.join(args, avals, params.get("dimension", params.get("axis")), out)
+                return self.join(args, avals, params["dimension" if name == "concatenate" else "axis"], out)
             case "gather" if not isinstance(args[1], str):
                 positions = np.arange(avals[0].size, dtype=np.int32).reshape(avals[0].shape)
-                picked = np.asarray(eqn.primitive.bind(positions, _plain(args[1]), **{**params, "fill_value": -1}))
+                picked = np.asarray(eqn.primitive.bind(positions, _unwrapped(args[1]), **{**params, "fill_value": -1}))
                 if picked.min() >= 0:
                     return self.node("Gather", self.reshape(x, [positions.size]), picked, axis=1)
             case "dot_general" if not params["dimension_numbers"][1][0]:
@@ -232,7 +235,7 @@ class _Writer:
                 return self.dot(args, avals, *params["dimension_numbers"][0])
         raise InputError(f"the policy uses '{name}', which cannot be written as ONNX")
 
-    def join(self, args: list[Any], avals: list[Any], axis: Any, out: Any) -> str:
+    def join(self, args: list[_Value], avals: list[ShapedArray], axis: int, out: ShapedArray) -> str:
         observed = next(arg for arg in args if isinstance(arg, str))
         parts = []
         for arg, aval in zip(args, avals, strict=True):
@@ -240,7 +243,7 @@ class _Writer:
             parts.append(arg if aval.ndim == out.ndim else self.reshape(arg, np.insert(aval.shape, axis, 1)))
         return self.node("Concat", *parts, axis=axis + 1)
 
-    def dot(self, args: list[Any], avals: list[Any], left: Sequence[int], right: Sequence[int]) -> str:
+    def dot(self, args: list[_Value], avals: list[ShapedArray], left: Sequence[int], right: Sequence[int]) -> str:
         is_batched = [isinstance(arg, str) for arg in args]
         if is_batched == [True, False] and avals[1].ndim == 2 and (*left, *right) == (avals[0].ndim - 1, 0):
             return self.node("MatMul", *args)

@@ -6,7 +6,6 @@ import itertools
 import math
 import operator
 from collections.abc import Mapping
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -21,23 +20,24 @@ from dpr.policy.onnx_ops import dtype_of
 from dpr.policy.onnx_opsets import check_type
 from dpr.policy.onnx_program import Program, array_of
 from dpr.policy.onnx_weights import hoist_constants, separate_weights
-from dpr.policy.onnx_wiring import inputs_of
+from dpr.policy.onnx_wiring import inputs_of, output_named
 from dpr.policy.policy import Policy
+from dpr.types import Array, Observation, PyTree
 
 
 @dataclasses.dataclass(frozen=True)
 class Graph:
     """A model without the values of its trainable weights, so that equal architectures share compiled code.
 
-    Only float64 weights that were rounded on loading, because `jax_enable_x64` was off, keep their values here.
-    An entry that no repair has changed gets its full precision back from them.
+    The exception is float64 weights that were rounded on loading, because `jax_enable_x64` was off. Their values stay
+    in the template, so that entries that no repair has changed can be saved or run in full precision.
     """
 
     template: bytes = dataclasses.field(repr=False)
     output: str
     weights: tuple[str, ...] = dataclasses.field(repr=False)
     shape: tuple[int, ...] | None = None  # of the result; None drops the axes of length 1
-    is_cast_back: bool = False  # whether the output is an index in floats, which is returned as an integer
+    is_float_index: bool = False  # whether the output is an index in floats, which is returned as an integer
 
     @functools.cached_property
     def model(self) -> onnx.ModelProto:
@@ -56,21 +56,21 @@ class Graph:
     def program(self) -> Program:
         return _program(self, _has_x64())
 
-    def __call__(self, params: Mapping[str, jax.Array], obs: Any) -> jax.Array:
+    def __call__(self, params: Mapping[str, jax.Array], obs: Observation) -> jax.Array:
         weights = {name: x if isinstance(x, jax.Array) else jnp.asarray(x) for name, x in params.items()}
         if self._unrounded and _has_x64():  # x64 was turned on after loading
             for name, exact in self._unrounded.items():
                 rounded = exact.astype(weights[name].dtype)
                 weights[name] = weights[name] + jnp.where(weights[name] == rounded, exact - rounded, np.float64(0))
         output = jnp.asarray(self.program(weights | self.feed(obs)))
-        output = output.astype(int) if self.is_cast_back else output
+        output = output.astype(int) if self.is_float_index else output
         if self.shape is not None:
             return output.reshape(self.shape)
         if output.size == 1 and jnp.issubdtype(output.dtype, jnp.integer):
             return output.reshape(())
         return output if output.ndim == 0 else output.reshape([n for n in output.shape if n != 1] or [1])
 
-    def feed(self, obs: Any) -> dict[str, jax.Array]:
+    def feed(self, obs: Observation) -> dict[str, jax.Array]:
         """The inputs that the output needs, in their declared shapes and types."""
         inputs = self.program.inputs
         given = _by_name(obs, [name for name, declared in inputs.items() if declared.is_read])
@@ -86,7 +86,7 @@ class Graph:
             feed[name] = value.reshape(shape).astype(dtype_of(element_type))
         return feed
 
-    def filled(self, params: Mapping[str, Any], discrete: bool = False) -> onnx.ModelProto:
+    def to_model(self, params: Mapping[str, Array], discrete: bool = False) -> onnx.ModelProto:
         """The original model with these weights, and with notes on how to read it."""
         model = onnx.load_from_string(self.template)
         for tensor in model.graph.initializer:
@@ -96,18 +96,18 @@ class Graph:
                     value = np.where(value == exact.astype(value.dtype), exact, value)
                 dtype = onnx.helper.tensor_dtype_to_np_dtype(tensor.data_type)
                 tensor.CopyFrom(numpy_helper.from_array(value.astype(dtype), tensor.name))
-        write_notes(model, Notes(self.output, discrete or self.is_cast_back, self.shape, self.weights))
+        write_notes(model, Notes(self.output, discrete or self.is_float_index, self.shape, self.weights))
         return model
 
 
 def from_onnx(model: onnx.ModelProto, discrete: bool = False, output: str | int | None = None) -> Policy:
-    """The policy that computes one output of the model, by default the action. The model is used up."""
+    """The policy that computes one output of the model, by default the action. This modifies the model."""
     graph, notes = model.graph, take_notes(model)
     hoist_constants(model)
     output = notes.output if notes and output is None else find_action(model, output)
     notes = notes if notes and notes.output == output else Notes(output)
-    element_type = next(value for value in graph.output if value.name == output).type.tensor_type.elem_type
-    check_type(element_type or TensorProto.FLOAT, f"the output '{output}'")
+    element_type = output_named(graph, output).type.tensor_type.elem_type or TensorProto.FLOAT
+    check_type(element_type, f"the output '{output}'")
     weights = set(separate_weights(model, output) if notes.weights is None else notes.weights)
     params = {}
     for tensor in graph.initializer:
@@ -115,16 +115,16 @@ def from_onnx(model: onnx.ModelProto, discrete: bool = False, output: str | int 
             params[tensor.name] = array_of(tensor)
             if dtype_of(tensor.data_type) == params[tensor.name].dtype:
                 tensor.CopyFrom(TensorProto(name=tensor.name, data_type=tensor.data_type, dims=tensor.dims))
-    is_integer = jnp.issubdtype(dtype_of(element_type or TensorProto.FLOAT), jnp.integer)
+    is_integer = jnp.issubdtype(dtype_of(element_type), jnp.integer)
     discrete = (discrete or notes.discrete) and not is_integer
-    is_cast_back = discrete and is_index(graph, output)
-    apply = Graph(model.SerializeToString(deterministic=True), output, tuple(params), notes.shape, is_cast_back)
-    apply.program  # noqa: B018, reading the nodes refuses what is unsupported now and not at the first call
+    is_float_index = discrete and is_index(graph, output)
+    apply = Graph(model.SerializeToString(deterministic=True), output, tuple(params), notes.shape, is_float_index)
+    apply.program  # noqa: B018, so that an unsupported node is refused now and not at the first call
     # One transfer for all the weights is much quicker than one for each.
-    return Policy(apply, (), discrete and not is_cast_back).with_params(jax.device_put(params))
+    return Policy(apply, (), discrete and not is_float_index).with_params(jax.device_put(params))
 
 
-def named_leaves(obs: Any) -> dict[str, Any]:
+def named_leaves(obs: Observation) -> dict[str, PyTree]:
     """The arrays of an observation, by the names of the inputs that they become in a saved model."""
     leaves = jax.tree.leaves_with_path(obs)
     if len(leaves) == 1 and not isinstance(obs, Mapping):
@@ -142,7 +142,7 @@ def _program(graph: Graph, has_x64: bool) -> Program:
     return Program(graph.model, graph.output, graph.weights)
 
 
-def _by_name(obs: Any, names: list[str]) -> Mapping[str, Any]:
+def _by_name(obs: Observation, names: list[str]) -> Mapping[str, Array]:
     """The part of the observation for each input."""
     if isinstance(obs, Mapping) and obs.keys() >= set(names):
         return obs

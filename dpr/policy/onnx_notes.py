@@ -19,12 +19,14 @@ class Notes(NamedTuple):
 
 
 def write_notes(model: onnx.ModelProto, notes: Notes) -> None:
-    model.metadata_props.add(key=_KEY, value=json.dumps({**notes._asdict(), "wiring": _wiring(model)}))
+    model.metadata_props.add(key=_KEY, value=json.dumps({**notes._asdict(), "wiring": _graph_checksum(model)}))
 
 
 def take_notes(model: onnx.ModelProto) -> Notes | None:
-    """Remove the notes from a model and return them. Other tools keep metadata when they edit a graph, so notes
-    on an output that is gone are dropped, and so is the list of weights if the nodes have changed.
+    """Remove the notes from a model and return them.
+
+    Other tools keep the metadata when they edit a graph. So the notes are dropped if their output is gone, and their
+    list of weights is dropped if the nodes have changed.
     """
     position = next((i for i, entry in enumerate(model.metadata_props) if entry.key == _KEY), None)
     if position is None:
@@ -32,7 +34,7 @@ def take_notes(model: onnx.ModelProto) -> Notes | None:
     try:
         fields = json.loads(model.metadata_props.pop(position).value)
         shape = None if fields["shape"] is None else tuple(map(int, fields["shape"]))
-        is_current = fields["weights"] is not None and fields["wiring"] == _wiring(model)
+        is_current = fields["weights"] is not None and fields["wiring"] == _graph_checksum(model)
         notes = Notes(
             fields["output"], bool(fields["discrete"]), shape, tuple(fields["weights"]) if is_current else None
         )
@@ -41,5 +43,5 @@ def take_notes(model: onnx.ModelProto) -> Notes | None:
     return notes if any(value.name == notes.output for value in model.graph.output) else None
 
 
-def _wiring(model: onnx.ModelProto) -> int:
+def _graph_checksum(model: onnx.ModelProto) -> int:
     return zlib.crc32(json.dumps([[node.op_type, *node.input, *node.output] for node in model.graph.node]).encode())

@@ -1,20 +1,20 @@
-"""What one node means in its own opset. Anything about it that dpr does not implement is refused by name."""
+"""What one node means in its own opset. Arraything about it that dpr does not implement is refused by name."""
 
 import functools
-from collections.abc import Callable
 from typing import Any
 
 import onnx
 from onnx import TensorProto, defs, numpy_helper
 
 from dpr.errors import InputError
-from dpr.policy.onnx_ops import BINARY, OPERATORS, flatten
+from dpr.policy.onnx_ops import BINARY, OPERATORS, Operator, flatten
+from dpr.types import Array, PyTree
 
 STANDARD_DOMAINS = ("", "ai.onnx")
 _TYPES = {"BOOL", "FLOAT16", "BFLOAT16", "FLOAT", "DOUBLE", *(f"{u}INT{n}" for u in ("", "U") for n in (8, 16, 32, 64))}
 
 # Attributes that never change the result: they are hints, or concern training or 8-bit floats, which are refused.
-_IDLE = {"consumed_inputs", "momentum", "ratio", "seed", "saturate", "round_mode", "storage_order"}
+_IGNORED = {"consumed_inputs", "momentum", "ratio", "seed", "saturate", "round_mode", "storage_order"}
 # Attributes that are implemented for one value alone.
 _FIXED = {"training_mode": 0, "is_test": 1, "spatial": 1, "stash_type": TensorProto.FLOAT, "ceil_mode": 0}
 _CHOICES = {
@@ -48,7 +48,7 @@ def check_operators(nodes: list[onnx.NodeProto]) -> None:
         raise InputError(f"unsupported ONNX operator: {', '.join(sorted(unsupported))}")
 
 
-def read_node(node: onnx.NodeProto, opset: int) -> Callable[..., Any]:
+def read_node(node: onnx.NodeProto, opset: int) -> Operator:
     """The node as a function of its inputs."""
     op, function = node.op_type, OPERATORS[node.op_type]
     attributes = _attributes(node, opset)
@@ -64,7 +64,7 @@ def read_node(node: onnx.NodeProto, opset: int) -> Callable[..., Any]:
         return functools.partial(_aligned, function, attributes.get("axis") if attributes.get("broadcast") else None)
     elif op == "PRelu" and opset < 7:  # one slope for each channel
         return lambda x, slope: _aligned(function, 1 if slope.ndim == 1 and x.ndim > 1 else None, x, slope)
-    elif op == "Gemm" and opset < 29:  # it took only matrices, and yet old exporters feed it image-shaped rows
+    elif op == "Gemm" and opset < 29:  # it is defined on matrices, but old exporters also give it images
         attributes.pop("broadcast", None)
         return lambda a, *rest: function(flatten(a), *rest, **attributes)
     elif op == "Concat" and opset < 4:
@@ -75,13 +75,13 @@ def read_node(node: onnx.NodeProto, opset: int) -> Callable[..., Any]:
     return functools.partial(function, **attributes)
 
 
-def _attributes(node: onnx.NodeProto, opset: int) -> dict[str, Any]:
-    """Those that the operator's function takes."""
+def _attributes(node: onnx.NodeProto, opset: int) -> dict[str, PyTree]:
+    """The node's attributes that its function takes. Unsupported ones are refused."""
     op = node.op_type
     types, max_inputs = _signature(op, opset)
     if len(node.input) > max_inputs:
         raise InputError(f"the ONNX operator {op} has {len(node.input)} inputs, but only {max_inputs} in opset {opset}")
-    attributes: dict[str, Any] = {"is_test": 0} if "is_test" in types else {}
+    attributes: dict[str, PyTree] = {"is_test": 0} if "is_test" in types else {}
     for attribute in node.attribute:
         if types.get(attribute.name) != attribute.type:
             raise InputError(f"unsupported attribute '{attribute.name}' of the ONNX operator {op} in opset {opset}")
@@ -94,13 +94,13 @@ def _attributes(node: onnx.NodeProto, opset: int) -> dict[str, Any]:
         if (name in _FIXED and value != _FIXED[name]) or (name in _CHOICES and value not in _CHOICES[name]):
             hint = ": export in evaluation mode" if name in ("training_mode", "is_test") else ""
             raise InputError(f"the ONNX operator {op} is not supported with {name}={value}{hint}")
-    return {name: value for name, value in attributes.items() if name not in _IDLE and name not in _FIXED}
+    return {name: value for name, value in attributes.items() if name not in _IGNORED and name not in _FIXED}
 
 
 @functools.cache
 def _signature(op: str, opset: int) -> tuple[dict[str, int], int]:
     """The type of each attribute, and the largest number of inputs."""
-    schema: Any
+    schema: Any  # the stub of `OpSchema` lacks the `value` of an attribute's type
     try:
         schema = defs.get_schema(op, opset)
     except defs.SchemaError:  # onnxruntime's tools wrote some, such as LayerNormalization, before they were standard
@@ -110,12 +110,12 @@ def _signature(op: str, opset: int) -> tuple[dict[str, int], int]:
     return {name: attribute.type.value for name, attribute in schema.attributes.items()}, schema.max_input
 
 
-def _over_trailing_axes(function: Callable[..., Any], axis: int, x: Any) -> Any:
+def _over_trailing_axes(function: Operator, axis: int, x: Array) -> Array:
     """Before opset 13, Softmax treats `axis` and all later axes as one."""
     return function(flatten(x, axis=axis)).reshape(x.shape)
 
 
-def _aligned(function: Callable[..., Any], axis: int | None, a: Any, b: Any) -> Any:
+def _aligned(function: Operator, axis: int | None, a: Array, b: Array) -> Array:
     """Before opset 7, the axes of the second operand may line up with those of the first from `axis` on."""
     if axis is not None and b.size > 1:
         b = b.reshape(*b.shape, *[1] * (len(a.shape[axis:]) - b.ndim))

@@ -1,17 +1,18 @@
 """The nodes behind one ONNX output, read once and then run as JAX operations."""
 
-from collections.abc import Callable, Iterable, Mapping
-from typing import Any, NamedTuple
+from collections.abc import Iterable, Mapping
+from typing import NamedTuple
 
 import jax
 import numpy as np
 import onnx
 from onnx import numpy_helper
 
-from dpr.errors import InputError, one_line
-from dpr.policy.onnx_ops import STATIC_INPUTS
+from dpr.errors import InputError, as_input_error
+from dpr.policy.onnx_ops import STATIC_INPUTS, Operator
 from dpr.policy.onnx_opsets import check_operators, check_type, opset_of, read_node
 from dpr.policy.onnx_wiring import dims, downstream, inputs_of, needed, upstream
+from dpr.types import Array, PyTree
 
 
 class Input(NamedTuple):
@@ -22,14 +23,14 @@ class Input(NamedTuple):
 
 class _Step(NamedTuple):
     op: str
-    function: Callable[..., Any]
+    function: Operator
     inputs: tuple[str, ...]
     outputs: tuple[str, ...]
     is_constant: bool  # whether it depends on neither the observation nor the trainable weights
 
 
 class Program:
-    """Everything that can be refused without an observation is refused here, by name.
+    """One output of a model, as a function. Making it refuses, by name, all that is unsupported whatever the input.
 
     The constants are held in JAX's current precision, so a program serves one setting of `jax_enable_x64`.
     """
@@ -69,15 +70,15 @@ class Program:
         if output not in defined:
             raise InputError(f"nothing in the ONNX graph defines its output '{output}'")
 
-    def __call__(self, given: Mapping[str, jax.Array]) -> Any:
+    def __call__(self, given: Mapping[str, jax.Array]) -> Array:
         """The output, from the trainable weights and from the inputs in their declared shapes."""
-        values: dict[str, Any] = {"": None, **self._constants, **given}
+        values: dict[str, PyTree] = {"": None, **self._constants, **given}
         with jax.numpy_rank_promotion("allow"):
             for step in self._steps:
                 args = [values[name] for name in step.inputs]
                 if not step.is_constant:
                     values.update(_apply(step, args))
-                elif step.outputs[0] not in values:  # shapes never change, so the first call settles it for good
+                elif step.outputs[0] not in values:  # shapes never change, so only the first call computes it
                     with jax.ensure_compile_time_eval():
                         results = {name: _as_constant(value) for name, value in _apply(step, args).items()}
                     self._constants.update(results)
@@ -87,14 +88,12 @@ class Program:
 
 def array_of(tensor: onnx.TensorProto) -> np.ndarray:
     check_type(tensor.data_type, f"the tensor '{tensor.name}'")
-    try:
+    with as_input_error(f"the ONNX tensor '{tensor.name}' is damaged", ValueError):
         return numpy_helper.to_array(tensor)
-    except ValueError as error:
-        raise InputError(f"the ONNX tensor '{tensor.name}' is damaged ({one_line(error)})") from None
 
 
-def _as_constant(value: Any) -> np.ndarray:
-    """In JAX's precision. Integers saturate, because exporters write "to the end" as the largest int64."""
+def _as_constant(value: Array) -> np.ndarray:
+    """Convert to JAX's precision. Integers saturate, because exporters write "to the end" as the largest int64."""
     array = np.asarray(value)
     dtype = jax.dtypes.canonicalize_dtype(array.dtype)
     if dtype == array.dtype:
@@ -105,12 +104,9 @@ def _as_constant(value: Any) -> np.ndarray:
         return np.asarray(array, dtype)
 
 
-def _apply(step: _Step, args: list[Any]) -> dict[str, Any]:
-    try:
+def _apply(step: _Step, args: list[Array | None]) -> dict[str, Array]:
+    kinds = (ValueError, TypeError, LookupError, AttributeError, ArithmeticError, NotImplementedError)
+    with as_input_error(f"the ONNX operator {step.op} cannot compute '{step.outputs[0]}'", *kinds):
         result = step.function(*args)
-    except (ValueError, TypeError, LookupError, AttributeError, ArithmeticError, NotImplementedError) as error:
-        raise InputError(
-            f"the ONNX operator {step.op} cannot compute '{step.outputs[0]}' ({one_line(error)})"
-        ) from error
     results = result if isinstance(result, tuple) else (result,)
     return {name: value for name, value in zip(step.outputs, results, strict=False) if name}

@@ -3,7 +3,7 @@
 import functools
 import math
 from collections.abc import Callable
-from typing import Any
+from typing import cast
 
 import numpy as np
 import onnx
@@ -26,8 +26,7 @@ def evaluator(model: onnx.ModelProto, output: str) -> Callable[[dict[str, np.nda
     corrected = [_operator(name, function) for name, function in _corrections(opset).items()]
 
     def run(feed: dict[str, np.ndarray]) -> np.ndarray:
-        results: Any = session().run(None, feed)
-        return results[0]
+        return cast(list[np.ndarray], session().run(None, feed))[0]
 
     @functools.cache
     def session() -> ReferenceEvaluator:
@@ -39,7 +38,7 @@ def evaluator(model: onnx.ModelProto, output: str) -> Callable[[dict[str, np.nda
 def _operator(name: str, function: Callable[..., np.ndarray]) -> type[OpRun]:
     """An operator whose function gets only the attributes that the node itself has."""
 
-    def run(self: OpRun, x: np.ndarray, *args: np.ndarray, **_: Any) -> tuple[np.ndarray]:
+    def run(self: OpRun, x: np.ndarray, *args: np.ndarray, **_: object) -> tuple[np.ndarray]:
         attributes = {a.name: helper.get_attribute_value(a) for a in self.onnx_node.attribute}
         return (np.asarray(function(x, *args, **attributes), x.dtype),)
 
@@ -57,7 +56,7 @@ def _corrections(opset: int) -> dict[str, Callable[..., np.ndarray]]:
         # The package gives these two their newest meaning in every opset.
         "Softmax": over_axes(lambda x, axes: np.exp(_log_softmax(x, axes))),
         "LogSoftmax": over_axes(_log_softmax),
-        "BatchNormalization": _batch_norm,  # it trains before opset 14
+        "BatchNormalization": _batch_norm,  # it runs in training mode before opset 14
         "Erf": np.vectorize(math.erf, [float]),  # it rounds to float32
         "Softplus": lambda x: np.logaddexp(x.astype(float), 0),  # it overflows
         "MaxPool": _max_pool,  # it misplaces padding
@@ -65,18 +64,18 @@ def _corrections(opset: int) -> dict[str, Callable[..., np.ndarray]]:
     }
 
 
-def _log_softmax(x: np.ndarray, axes: Any) -> np.ndarray:
+def _log_softmax(x: np.ndarray, axes: int | tuple[int, ...]) -> np.ndarray:
     shifted = x - x.max(axes, keepdims=True)
     return shifted - np.log(np.exp(shifted).sum(axes, keepdims=True))
 
 
-def _batch_norm(x: np.ndarray, *stats: np.ndarray, epsilon: float = 1e-5, **_: Any) -> np.ndarray:
+def _batch_norm(x: np.ndarray, *stats: np.ndarray, epsilon: float = 1e-5, **_: object) -> np.ndarray:
     scale, bias, mean, variance = stats
     return np.moveaxis((np.moveaxis(x, 1, -1) - mean) / np.sqrt(variance + epsilon) * scale + bias, -1, 1)
 
 
-def _max_pool(x: np.ndarray, kernel_shape: list[int], auto_pad: bytes = b"NOTSET", **layout: Any) -> np.ndarray:
-    """One axis at a time."""
+def _max_pool(x: np.ndarray, kernel_shape: list[int], auto_pad: bytes = b"NOTSET", **layout: list[int]) -> np.ndarray:
+    """Max pooling, along one axis at a time."""
     rank = len(kernel_shape)
     for i, size in enumerate(kernel_shape):
         stride, dilation = (layout.get(name, [1] * rank)[i] for name in ("strides", "dilations"))
@@ -92,7 +91,9 @@ def _max_pool(x: np.ndarray, kernel_shape: list[int], auto_pad: bytes = b"NOTSET
     return x
 
 
-def _slice(x: np.ndarray, starts: Any, ends: Any, axes: Any = None, steps: Any = None) -> np.ndarray:
+def _slice(
+    x: np.ndarray, starts: np.ndarray, ends: np.ndarray, axes: np.ndarray | None = None, steps: np.ndarray | None = None
+) -> np.ndarray:
     for i, axis in enumerate(range(len(starts)) if axes is None else axes):
         length, step = x.shape[axis], 1 if steps is None else int(steps[i])
         start, end = (int(at) + length * bool(at < 0) for at in (starts[i], ends[i]))

@@ -15,7 +15,7 @@ from dpr.policy.onnx_program import array_of
 from dpr.policy.onnx_wiring import FLOATS, LAYERS, SQUASHES, VIEWS, downstream, operands, upstream
 
 _Use = tuple[int, int]  # the position of a node in the graph, and of one of its inputs
-_Read = tuple[str, list[_Use]]  # an initialiser, and the uses by which it gets somewhere, through any views
+_Read = tuple[str, list[_Use]]  # an initialiser, and the chain of uses that takes it through any views to a node
 _NORMALISER_STEPS = ("Add", "Sub", "Mul", "Div", "Clip", "Min", "Max", "Concat")
 
 
@@ -53,7 +53,7 @@ def layer_weights(model: onnx.ModelProto, output: str) -> list[str]:
 
 
 def separate_weights(model: onnx.ModelProto, output: str) -> list[str]:
-    """The same, after giving the model a frozen copy of each one that it also uses for something else."""
+    """Like `layer_weights`, but also give the model a frozen copy of each one that it uses for something else too."""
     names, uses = _trainable(model.graph, output)
     _freeze_other_uses(model, names, uses)
     return names
@@ -79,17 +79,17 @@ def _find_layers(nodes: list[onnx.NodeProto], stored: Sequence[TensorProto], sou
     for position, node in enumerate(nodes):
         op, inputs = node.op_type, operands(node)
         found = [(views[name][0], [*views[name][1], (position, i)]) for i, name in enumerate(inputs) if name in views]
-        waiting = next((unbiased[name] for name in inputs if name in unbiased), None)
+        needs_bias = next((unbiased[name] for name in inputs if name in unbiased), None)
         if op in VIEWS and found:
             views[node.output[0]] = found[0]
         elif op in LAYERS and found:
             layers.append(_Layer(node, array_of(tensors[found[0][0]]), found, []))
             if len(found) == 1:
                 unbiased[node.output[0]] = layers[-1]
-        elif op in VIEWS and waiting:
-            unbiased[node.output[0]] = waiting
-        elif op == "Add" and waiting and (node.output[0] in sources) == (waiting.node.output[0] in sources):
-            waiting.added += found
+        elif op in VIEWS and needs_bias:
+            unbiased[node.output[0]] = needs_bias
+        elif op == "Add" and needs_bias and (node.output[0] in sources) == (needs_bias.node.output[0] in sources):
+            needs_bias.added += found
     return layers
 
 
@@ -115,7 +115,7 @@ def _without_scalings(layers: list[_Layer], nodes: list[onnx.NodeProto]) -> list
         return result in before_mixing or (result not in squashed and (len(layer.tensors) > 1 or weight.size > 1))
 
     real = [layer for layer in layers if layer in mixing or is_narrow_layer(layer)]
-    # A controller that has nothing else, such as a diagonal gain, is its scalings up to the squash.
+    # If there is no other layer, as in a diagonal gain, the scalings before the squash are the trainable weights.
     return real or [dataclasses.replace(layer, added=[]) for layer in layers if layer.node.output[0] not in squashed]
 
 

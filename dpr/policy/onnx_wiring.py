@@ -1,4 +1,4 @@
-"""Which tensors of an ONNX graph feed which."""
+"""Follows the data flow of an ONNX graph: which tensors depend on which."""
 
 from collections.abc import Iterable, Sequence
 
@@ -25,6 +25,10 @@ def inputs_of(graph: onnx.GraphProto) -> list[onnx.ValueInfoProto]:
     """The inputs that have no stored value."""
     stored = {tensor.name for tensor in graph.initializer}
     return [value for value in graph.input if value.name not in stored]
+
+
+def output_named(graph: onnx.GraphProto, name: str) -> onnx.ValueInfoProto:
+    return next(value for value in graph.output if value.name == name)
 
 
 def operands(node: onnx.NodeProto) -> list[str]:

@@ -5,28 +5,44 @@ from __future__ import annotations
 import math
 import numbers
 from collections.abc import Mapping, Sequence
-from typing import Any, Literal
+from types import ModuleType
+from typing import Any, Literal, TypeAlias
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
 from dpr.errors import InputError, unknown_name
+from dpr.types import Array, Scalar
 
 MAX_COORDINATES = 1_000_000  # a search holds thousands of points at once, and each is then 4 MB
 
-Env = dict[str, jax.Array]
+Env = dict[str, jax.Array]  # one value for each condition, by name
+Numbers: TypeAlias = Any  # as a user gives them: a number, an array, or nested lists or tuples of these
+_Shapes: TypeAlias = tuple[tuple[str, tuple[int, ...]], ...]  # the name and shape of each condition
 
 
 @jax.tree_util.register_pytree_node_class
 class Box:
-    """Named conditions, each between two bounds: `Box(theta=(-3.14, 3.14), wind=(-np.ones(20), 1.0))`.
+    """The conditions under which a system must be safe: named values, each between two bounds.
 
-    Bounds may be arrays, and equal bounds fix a value. Searches work on *points* of the unit cube, with
-    one coordinate for each number in the box. As a pytree, the leaves are the flat `low` and `high`.
+    Searches work on *points* of the unit cube, which has one coordinate for each number in the box. As a pytree, a
+    box's leaves are `low` and `high`.
+
+    Args:
+        **bounds: A pair `(low, high)` for each condition. Bounds may be arrays, and equal bounds fix a value.
+
+    Attributes:
+        low (Array): The lower bounds of all coordinates, as one flat array.
+        high (Array): The upper bounds, in the same order.
+
+    Example:
+        >>> import dpr
+        >>> dpr.Box(mass=(0.8, 1.2), wind=([-1, -2], [1, 2])).labels
+        ['mass', 'wind[0]', 'wind[1]']
     """
 
-    def __init__(self, /, **bounds: Any) -> None:
+    def __init__(self, /, **bounds: Numbers) -> None:
         if not bounds:
             raise InputError("a Box needs at least one condition, as in Box(mass=(0.8, 1.2))")
         sides = {name: _sides(name, pair) for name, pair in bounds.items()}
@@ -37,20 +53,21 @@ class Box:
             )
         pairs = [_bounds(name, low, high) for name, (low, high, _) in sides.items()]
         self.shapes = tuple((name, low.shape) for name, (low, _) in zip(bounds, pairs, strict=True))
-        xp: Any = np if all(isinstance(low, np.ndarray) for low, _ in pairs) else jnp
+        xp: ModuleType = np if all(isinstance(low, np.ndarray) for low, _ in pairs) else jnp
         self.low, self.high = (xp.concatenate([x.ravel() for x in side]) for side in zip(*pairs, strict=True))
 
-    def tree_flatten(self) -> tuple[tuple[Any, Any], Any]:
+    def tree_flatten(self) -> tuple[tuple[Array, Array], _Shapes]:
         return (self.low, self.high), self.shapes
 
     @classmethod
-    def tree_unflatten(cls, shapes: Any, bounds: Any) -> Box:
+    def tree_unflatten(cls, shapes: _Shapes, bounds: Sequence[Array]) -> Box:
         box = object.__new__(cls)
         box.shapes, (box.low, box.high) = shapes, bounds
         return box
 
     @property
     def dim(self) -> int:
+        """The number of coordinates, fixed ones included."""
         return sum(math.prod(shape) for _, shape in self.shapes)
 
     @property
@@ -59,24 +76,50 @@ class Box:
         return [name + "".join(f"[{i}]" for i in at) for name, shape in self.shapes for at in np.ndindex(shape)]
 
     @property
-    def is_free(self) -> Any:
+    def is_free(self) -> jax.Array:
+        """For each coordinate, whether it can vary, which it cannot if its bounds are equal."""
         return self.high > self.low
 
     @property
-    def bounds(self) -> dict[str, tuple[Any, Any]]:
+    def bounds(self) -> dict[str, tuple[jax.Array, jax.Array]]:
+        """The pair `(low, high)` of each condition, by name."""
         low, high = self.unpack(self.low), self.unpack(self.high)
         return {name: (low[name], high[name]) for name in low}
 
-    def unpack(self, values: Any) -> Env:
-        """Split the last axis of flat values into named conditions."""
+    def unpack(self, values: Numbers) -> Env:
+        """Split flat values into named conditions.
+
+        Args:
+            values: An array whose last axis has length `dim`.
+
+        Returns:
+            An array for each condition, with the same leading axes.
+
+        Example:
+            >>> import dpr, numpy as np
+            >>> dpr.Box(x=(0, 4), y=(1, 3)).unpack(np.array([2.0, 3.0]))["y"].item()
+            3.0
+        """
         env, start = {}, 0
         for name, shape in self.shapes:
             env[name] = values[..., start : start + math.prod(shape)].reshape(values.shape[:-1] + shape)
             start += math.prod(shape)
         return env
 
-    def pack(self, env: Mapping[str, Any]) -> jax.Array:
-        """The flat values of one set of conditions. Names that the box fixes may be left out."""
+    def pack(self, env: Mapping[str, Numbers]) -> jax.Array:
+        """Join named conditions into flat values. This is the inverse of `unpack`, for one set of conditions.
+
+        Args:
+            env: A value for each condition. Those that the box fixes may be left out.
+
+        Returns:
+            An array of length `dim`.
+
+        Example:
+            >>> import dpr
+            >>> dpr.Box(x=(0, 4), y=(1, 1)).pack({"x": 2.0}).tolist()
+            [2.0, 1.0]
+        """
         bounds = self.bounds
         for name in env.keys() - bounds.keys():
             raise unknown_name("condition", name, bounds)
@@ -89,26 +132,92 @@ class Box:
                 raise InputError(f"the condition '{name}' has shape {low.shape}, not {jnp.shape(env[name])}")
         return jnp.concatenate(parts)
 
-    def values(self, point: jax.Array) -> jax.Array:
-        """The flat values at one point. Corners are exact, and a point outside the cube is outside the box."""
+    def values(self, point: Array) -> jax.Array:
+        """Map a point of the unit cube to flat values: `low * (1 - point) + high * point`.
+
+        Corners map exactly to the bounds, and a point outside the cube maps to values outside the box.
+
+        Args:
+            point: An array of length `dim`.
+
+        Returns:
+            An array of length `dim`.
+
+        Example:
+            >>> import dpr, numpy as np
+            >>> dpr.Box(x=(0, 4), y=(1, 3)).values(np.array([0.5, 1.0])).tolist()
+            [2.0, 3.0]
+        """
         values = self.low * (1 - point) + self.high * point
         values = jnp.where((values < self.low) & (point >= 0) | ~self.is_free, self.low, values)
         return jnp.where((values > self.high) & (point <= 1), self.high, values)
 
-    def point(self, values: jax.Array) -> jax.Array:
-        """The inverse of `values`."""
+    def point(self, values: Array) -> jax.Array:
+        """Map flat values to a point of the unit cube. This is the inverse of `values`.
+
+        Args:
+            values: An array of length `dim`.
+
+        Returns:
+            An array of length `dim`, which is 0 where a fixed coordinate has its value.
+
+        Example:
+            >>> import dpr, numpy as np
+            >>> dpr.Box(x=(0, 4), y=(1, 3)).point(np.array([2.0, 3.0])).tolist()
+            [0.5, 1.0]
+        """
         return (values - self.low) / jnp.where(self.is_free, self.high - self.low, 1)
 
-    def env(self, point: jax.Array) -> Env:
-        """The conditions at one point of the unit cube."""
+    def env(self, point: Array) -> Env:
+        """Map a point of the unit cube to named conditions.
+
+        Args:
+            point: An array of length `dim`.
+
+        Returns:
+            An array for each condition, as a `System` gets them.
+
+        Example:
+            >>> import dpr, numpy as np
+            >>> dpr.Box(x=(0, 4), y=(1, 3)).env(np.array([0.5, 1.0]))["x"].item()
+            2.0
+        """
         return self.unpack(self.values(point))
 
     def sample(self, key: jax.Array, count: int) -> Env:
-        """Uniform conditions, with a leading axis of length `count`."""
+        """Draw conditions uniformly from the box.
+
+        Args:
+            key: A JAX random key.
+            count: How many sets of conditions to draw.
+
+        Returns:
+            An array for each condition, with a leading axis of length `count`.
+
+        Example:
+            >>> import dpr, jax
+            >>> dpr.Box(x=(0, 4), y=(1, 3)).sample(jax.random.key(0), 5)["x"].shape
+            (5,)
+        """
         return jax.vmap(self.env)(jax.random.uniform(key, (count, self.dim)))
 
-    def widen(self, fraction: Any) -> Box:
-        """Each range grown by this fraction about its centre. A positive range, such as a mass, stays positive."""
+    def widen(self, fraction: Scalar) -> Box:
+        """Grow each range about its centre.
+
+        A positive range, such as a mass, stays positive: its lower bound is at least `low / (1 + fraction)`. A negative
+        range stays negative in the same way.
+
+        Args:
+            fraction: How much to add, relative to the width of the range.
+
+        Returns:
+            The wider box.
+
+        Example:
+            >>> import dpr
+            >>> dpr.Box(x=(0, 4)).widen(0.5)
+            Box(x=(-1.0, 5.0))
+        """
         step = fraction * (self.high - self.low) / 2
         low = jnp.where(self.low > 0, jnp.maximum(self.low - step, self.low / (1 + fraction)), self.low - step)
         high = jnp.where(self.high < 0, jnp.minimum(self.high + step, self.high / (1 + fraction)), self.high + step)
@@ -118,7 +227,7 @@ class Box:
         return f"Box({', '.join(f'{name}=({low!s}, {high!s})' for name, (low, high) in self.bounds.items())})"
 
 
-def _shape(value: Any) -> tuple[int, ...]:
+def _shape(value: Numbers) -> tuple[int, ...]:
     """The shape of an array or of nested lists, without reading or copying the entries."""
     if isinstance(value, Sequence) and not isinstance(value, str):
         return (len(value), *(_shape(value[0]) if value else ()))
@@ -132,7 +241,7 @@ def _not_a_pair(name: str) -> InputError:
     )
 
 
-def _sides(name: str, pair: Any) -> tuple[Any, Any, int]:
+def _sides(name: str, pair: Numbers) -> tuple[Numbers, Numbers, int]:
     """The low and the high side of a condition as given, and its number of coordinates."""
     try:
         low, high = pair
@@ -149,16 +258,19 @@ def _sides(name: str, pair: Any) -> tuple[Any, Any, int]:
     return low, high, math.prod(shape)
 
 
-def _may_be_rows(pair: Any, first: Any, second: Any) -> bool:
-    """Whether two by two numbers may be two ranges. Two arrays, or a tuple of two lists, are the lows and the highs."""
+def _may_be_rows(pair: Numbers, first: Numbers, second: Numbers) -> bool:
+    """Whether a 2 × 2 input might be meant as one (low, high) range in each row.
+
+    Two arrays, or a tuple of two lists, always mean the lows and the highs. So does a row that runs backwards.
+    """
     kinds = tuple if isinstance(pair, tuple) else (tuple, list)
     if isinstance(pair, Sequence) and not (isinstance(first, kinds) and isinstance(second, kinds)):
         return False
     return not any(isinstance(a, numbers.Real) and isinstance(b, numbers.Real) and a > b for a, b in (first, second))
 
 
-def _bounds(name: str, low: Any, high: Any) -> tuple[Any, Any]:
-    """Checked bounds of one shape, in JAX's current precision."""
+def _bounds(name: str, low: Numbers, high: Numbers) -> tuple[Array, Array]:
+    """Check the bounds of one condition, and return them with equal shapes and in JAX's current precision."""
     dtype = jnp.result_type(float)
     is_traced = any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves((low, high)))
     try:
@@ -170,7 +282,7 @@ def _bounds(name: str, low: Any, high: Any) -> tuple[Any, Any]:
         raise _not_a_pair(name) from None
     with np.errstate(over="ignore", invalid="ignore"):
         low, high = given_low.astype(dtype), given_high.astype(dtype)
-        # XLA takes a subnormal number for zero, so a range that narrow is lost too.
+        # XLA rounds subnormal numbers to zero, so a range that narrow collapses too.
         is_lost = (given_low < given_high) & (high - low < np.finfo(dtype).tiny)
     if not (np.isfinite(low).all() and np.isfinite(high).all()):
         raise InputError(f"the condition '{name}' has a bound that is not finite")
@@ -184,16 +296,30 @@ def _bounds(name: str, low: Any, high: Any) -> tuple[Any, Any]:
     return low, high
 
 
-def piecewise(knots: jax.Array, time: Any, duration: float, kind: Literal["constant", "linear"] = "constant") -> Any:
-    """A disturbance at `time`, from values spread evenly over `duration`. Put the knots in the `Box`.
+def piecewise(
+    knots: Array, time: Scalar, duration: float, kind: Literal["constant", "linear"] = "constant"
+) -> jax.Array:
+    """Read a disturbance that varies in time from a few values, its knots. Put the knots in the `Box` to search them.
 
-    >>> piecewise(jnp.array([0.0, 1.0, 4.0]), 7.5, 10.0, "linear").item()
-    2.5
+    Args:
+        knots: The values, along the first axis. They are spread evenly over `duration`.
+        time: The time in seconds, which may be traced. Outside the duration, the nearest knot applies.
+        duration: The seconds that the knots cover.
+        kind: "constant" holds each knot for an equal share of the duration. "linear" interpolates, with the first knot
+            at time 0 and the last at `duration`.
+
+    Returns:
+        The disturbance at `time`, in the shape of one knot.
+
+    Example:
+        >>> import dpr, numpy as np
+        >>> dpr.piecewise(np.array([0.0, 1.0, 4.0]), 7.5, 10.0, "linear").item()
+        2.5
     """
     if kind not in ("constant", "linear"):
         raise unknown_name("kind of signal", kind, ("constant", "linear"))
-    last = len(knots) - 1
-    if kind == "constant":  # the small offset keeps a time that is on a boundary, to rounding, in the later piece
+    knots, last = jnp.asarray(knots), len(knots) - 1
+    if kind == "constant":  # the factor 1 + 1e-6 puts a time on a boundary in the later piece, despite rounding
         return knots[jnp.clip(jnp.floor(time * (len(knots) / duration) * (1 + 1e-6)).astype(int), 0, last)]
     weights = jnp.maximum(1 - jnp.abs(jnp.clip(time * (last / duration), 0, last) - jnp.arange(last + 1)), 0)
     return jnp.tensordot(weights, knots, 1)

@@ -1,4 +1,4 @@
-"""The claim to test."""
+"""A system, a box of conditions and a specification, checked against one another."""
 
 from __future__ import annotations
 
@@ -9,7 +9,7 @@ import jax
 import jax.numpy as jnp
 
 from dpr import stl
-from dpr.errors import InputError, one_line
+from dpr.errors import InputError, as_input_error
 from dpr.problem.conditions import Box
 from dpr.problem.rule import check_rule, warn_about_time_0
 from dpr.problem.system import System
@@ -20,7 +20,29 @@ from dpr.stl.formula import is_for_all_time
 class Problem:
     """The claim to test: from every condition in `box`, a run of `system` satisfies `spec`.
 
-    Besides the system's signals, `spec` can name `action`, `reward` and `return`, the reward so far.
+    The arguments are kept as attributes, with `spec` as a formula. As a pytree, a problem's leaves are the bounds of
+    the box and the formula's named constants.
+
+    Args:
+        system: The simulator.
+        box: The conditions.
+        spec: The rule, as text or as a formula. Besides the system's signals it can name `action`, `reward` and
+            `return`, which is the reward so far.
+
+    Raises:
+        InputError: If the system cannot start from the box, or the rule does not fit the system or cannot fail.
+
+    Example:
+        >>> import dpr
+        >>> system = dpr.System(
+        ...     init=lambda env, key: env["x"],
+        ...     step=lambda x, action, env: x + 0.1 * action,
+        ...     signals=lambda x: {"x": x},
+        ...     dt=0.1,
+        ...     horizon=30,
+        ... )
+        >>> dpr.Problem(system, dpr.Box(x=(0, 1)), "always (x <= 2)")
+        Problem('always (x <= 2)', Box(x=(0.0, 1.0)), 30 steps of 0.1 s)
     """
 
     def __init__(self, system: System, box: Box, spec: str | stl.Formula) -> None:
@@ -34,22 +56,35 @@ class Problem:
         return (self.box, self.spec), self.system
 
     @classmethod
-    def tree_unflatten(cls, system: System, children: Any) -> Problem:
+    def tree_unflatten(cls, system: System, children: tuple[Box, stl.Formula]) -> Problem:
         problem = object.__new__(cls)
         problem.system, (problem.box, problem.spec) = system, children
         return problem
 
     @property
     def clauses(self) -> tuple[stl.Formula, ...]:
+        """The parts of the rule that must all hold, as `stl.conjuncts` gives them."""
         return stl.conjuncts(self.spec)
 
     @property
     def is_for_all_time(self) -> bool:
-        """Whether the rule must hold throughout a window to `inf`. A run can break it, but no horizon can prove it."""
+        """Whether the rule must hold throughout a window to `inf`. A run can break such a rule, but cannot prove it."""
         return is_for_all_time(self.spec)
 
     def replace(self, **changes: Any) -> Problem:
-        """A problem with another `system`, `box` or `spec`."""
+        """Change a part of the problem.
+
+        Args:
+            **changes: A new `system`, `box` or `spec`.
+
+        Returns:
+            A new problem, checked like any other.
+
+        Example:
+            >>> import dpr
+            >>> dpr.tasks.load("cruise").problem.replace(spec="always (gap >= 8)").spec
+            Formula('always (gap >= 8)')
+        """
         return Problem(**{"system": self.system, "box": self.box, "spec": self.spec, **changes})
 
     def _check(self) -> None:
@@ -61,13 +96,8 @@ class Problem:
                 raise InputError(f"signals must return a dict of named arrays, not a {type(signals).__name__}")
             return {name: jnp.asarray(value) for name, value in signals.items()}
 
-        try:
+        with as_input_error(f"init or signals fails on the box {[name for name, _ in self.box.shapes]}", Exception):
             signals = jax.eval_shape(first_signals, self.box)
-        except InputError:
-            raise
-        except Exception as error:
-            names = [name for name, _ in self.box.shapes]
-            raise InputError(f"init or signals fails on the box {names}: {one_line(error)}") from error
         check_rule(self.spec, system, signals)
         warn_about_time_0(self.spec)
 

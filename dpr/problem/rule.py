@@ -1,4 +1,4 @@
-"""What a `Problem` refuses in a rule: whatever it cannot check, and slips that leave the rule unable to fail."""
+"""Checks a `Problem`'s rule: that it fits the system, and has no mistake that would leave it unable to fail."""
 
 import operator
 import warnings
@@ -23,12 +23,12 @@ _COMPARE = {
 
 def check_rule(rule: Formula, system: System, signals: Shapes) -> None:
     """Raise an `InputError` for the first fault of the rule. `signals` are the system's own, at one sample."""
-    if (_names(rule) - signals.keys()) & {"reward", "return"} and system.reward is None:
+    if (_signal_names(rule) - signals.keys()) & {"reward", "return"} and system.reward is None:
         raise InputError("the specification names the reward or the return, but the system has no reward")
     known = {**_FROM_THE_ROLLOUT, **signals}
     check_names(rule, known)
-    if rule.slips:
-        raise InputError(rule.slips[0])
+    if rule.mistakes:
+        raise InputError(rule.mistakes[0])
     _check_truth(rule, rule, known)
     end = system.horizon * system.dt
     if (needed := reach(rule, system.dt)) > system.horizon:
@@ -38,8 +38,8 @@ def check_rule(rule: Formula, system: System, signals: Shapes) -> None:
             f"({system.horizon} steps of {system.dt:g} s)"
         )
     _check_past_windows(rule, 0, system)
-    for clause in (clause for clause in conjuncts(rule) if not looks_ahead(clause)):
-        if "return" in _names(clause) - signals.keys():
+    for clause in _clauses_about_time_0(rule):
+        if "return" in _signal_names(clause) - signals.keys():
             raise InputError(
                 f"'{clause}' is about time 0, when the return is 0; "
                 f"for the whole run's return write always[{end:g},{end:g}] ({clause})"
@@ -47,17 +47,21 @@ def check_rule(rule: Formula, system: System, signals: Shapes) -> None:
 
 
 def warn_about_time_0(rule: Formula) -> None:
-    """Point out each clause that has no temporal operator, as its writer may have meant it to hold throughout."""
-    for clause in (clause for clause in conjuncts(rule) if not looks_ahead(clause)):
+    """Warn of each clause that has no future operator, since its writer may have meant it to hold throughout."""
+    for clause in _clauses_about_time_0(rule):
         warnings.warn(f"'{clause}' is checked at time 0 only; did you mean always ({clause})?", stacklevel=4)
 
 
-def _names(formula: Formula) -> set[str]:
+def _clauses_about_time_0(rule: Formula) -> list[Formula]:
+    return [clause for clause in conjuncts(rule) if not looks_ahead(clause)]
+
+
+def _signal_names(formula: Formula) -> set[str]:
     return {part.detail[0] for part in formula.walk() if part.op == "signal"}
 
 
 def _check_truth(part: Formula, whole: Formula, signals: Shapes) -> None:
-    """Check a part that stands in `whole` where a truth value belongs."""
+    """Check a part of `whole` that must be a truth value."""
     if part.op in ("truth", "function") or is_flag(part, signals) or is_flag_test(part, signals):
         return
     if part.op in NUMERIC:
@@ -69,7 +73,7 @@ def _check_truth(part: Formula, whole: Formula, signals: Shapes) -> None:
 
 
 def _as_comparison(number: Formula, whole: Formula) -> str:
-    """What the writer of a number in place of a truth value probably meant."""
+    """Suggest the comparison that was probably meant, where a number was written in place of a truth value."""
     first = whole.args[0] if whole.args else whole
     if whole.op in ("->", "iff") and all(arg.op in NUMERIC for arg in whole.args):
         return f"to compare, write {first} {'>=' if whole.op == '->' else '=='} {whole.args[1]}"
@@ -77,7 +81,7 @@ def _as_comparison(number: Formula, whole: Formula) -> str:
         return f"write each comparison in full, as in {first} {whole.op} {first.args[0]} {first.op} {number}"
     if number.op == "signal":
         return f"compare it, as in {number} > 0, or make the signal Boolean"
-    return f"compare it, as in {number} > 0" if _names(number) else "write a comparison, or true or false"
+    return f"compare it, as in {number} > 0" if _signal_names(number) else "write a comparison, or true or false"
 
 
 def _check_number(part: Formula, comparison: Formula, signals: Shapes) -> None:

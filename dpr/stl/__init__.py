@@ -1,4 +1,8 @@
-"""Signal temporal logic: formulas, their parser and their robustness."""
+"""Signal temporal logic (STL): formulas, their parser and their robustness.
+
+The robustness ρ(p, t) of a formula p at sample t is positive where p holds and negative where it fails, and its size
+says by how much. Windows are given in seconds. In the equations here, [a, b] is the same window in samples.
+"""
 
 from dpr.stl.explanation import Violation, explain
 from dpr.stl.formula import (

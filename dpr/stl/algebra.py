@@ -1,25 +1,30 @@
-"""What `and` and `or` mean: exactly, or smoothly."""
+"""The minimum and maximum that give `and` and `or` their robustness, in an exact and a smooth form."""
 
 import dataclasses
 import math
 from collections.abc import Callable
-from typing import Any, Literal, Protocol
+from typing import Literal, Protocol, TypeAlias
 
 import jax
 import jax.numpy as jnp
 
 from dpr.errors import unknown_name
+from dpr.types import PyTree, Scalar
+
+SmoothingMode: TypeAlias = Literal["lower", "logsumexp"]
+Pair: TypeAlias = Callable[[int, PyTree, PyTree], PyTree]  # has the arguments of `Algebra.pair`
+_Indexed: TypeAlias = tuple[jax.Array, jax.Array]  # values, and the index of the sample that each one came from
 
 
 class Algebra(Protocol):
-    """The maximum of two arrays, and along the first axis of one. `sign=-1` asks for the minimum."""
+    """The maximum of two arrays (`pair`), or along the first axis of one (`reduce`). `sign=-1` gives the minimum."""
 
     def pair(self, sign: int, a: jax.Array, b: jax.Array) -> jax.Array: ...
 
     def reduce(self, sign: int, xs: jax.Array) -> jax.Array: ...
 
-    def windows(self, passes: Callable[..., Any], *operands: jax.Array) -> jax.Array:
-        """`passes(pair, *operands)`, which may only slice its operands and pair the slices."""
+    def windows(self, passes: Callable[..., PyTree], *operands: jax.Array) -> jax.Array:
+        """Compute a sliding window as `passes(pair, *operands)`, which may only slice arrays and pair the slices."""
         return passes(self.pair, *operands)
 
 
@@ -33,19 +38,20 @@ class Exact(Algebra):
         # XLA's CPU reductions drop NaN on large arrays, so it is looked for explicitly.
         return jnp.where(jnp.isnan(xs).any(0), jnp.nan, xs.max(0) if sign > 0 else xs.min(0))
 
-    def windows(self, passes: Callable[..., Any], *operands: jax.Array) -> jax.Array:
-        """Each result is one of the operands' samples, so its derivative is that sample's.
+    def windows(self, passes: Callable[..., PyTree], *operands: jax.Array) -> jax.Array:
+        """Compute a sliding window with a cheap derivative.
 
-        Following where it came from costs one gather, however many passes there are.
+        Each result equals one sample of an operand, so its derivative is that sample's. Tracking the sample's index
+        makes the derivative a single gather, however many passes there are.
         """
 
-        def winner(sign: int, a: Any, b: Any) -> Any:
+        def winner(sign: int, a: _Indexed, b: _Indexed) -> _Indexed:
             return self.pair(sign, a[0], b[0]), jnp.where(a[0] >= b[0] if sign > 0 else a[0] <= b[0], a[1], b[1])
 
-        def derivative(primals: Any, tangents: Any) -> tuple[jax.Array, jax.Array]:
-            places = [jnp.arange(len(x)) + sum(map(len, primals[:i])) for i, x in enumerate(primals)]
-            values, place = passes(winner, *zip(primals, places, strict=True))
-            return values, jnp.concatenate(tangents)[place]
+        def derivative(primals: PyTree, tangents: PyTree) -> tuple[jax.Array, jax.Array]:
+            indices = [jnp.arange(len(x)) + sum(map(len, primals[:i])) for i, x in enumerate(primals)]
+            values, index = passes(winner, *zip(primals, indices, strict=True))
+            return values, jnp.concatenate(tangents)[index]
 
         function = jax.custom_jvp(lambda *xs: passes(self.pair, *xs))
         function.defjvp(derivative)
@@ -60,8 +66,8 @@ class Smooth(Algebra):
     satisfied. In the mode "lower" a maximum is a log-mean-exp, so the result never exceeds the exact one.
     """
 
-    temperature: Any
-    mode: Literal["lower", "logsumexp"] = "lower"
+    temperature: Scalar
+    mode: SmoothingMode = "lower"
 
     def __post_init__(self) -> None:
         if self.mode not in ("lower", "logsumexp"):
@@ -87,7 +93,7 @@ class Smooth(Algebra):
 
 
 class SmoothingError(Algebra):
-    """Counts how far `Smooth` can be from `Exact`, in temperatures, when every predicate is given as 0."""
+    """Adds up the largest gap between `Smooth` at temperature 1 and `Exact`. Give every predicate the value 0."""
 
     def pair(self, sign: int, a: jax.Array, b: jax.Array) -> jax.Array:
         return self.reduce(sign, jnp.stack([a, b]))

@@ -7,27 +7,30 @@ import enum
 import functools
 import math
 from collections.abc import Callable, Iterator, Mapping
-from typing import Any
+from typing import Any, TypeAlias
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
 from dpr.errors import InputError, unknown_name
+from dpr.types import Scalar
 
-MAX_DEPTH = 128
-MAX_SIZE = 20_000
+MAX_DEPTH = 128  # formulas are evaluated by recursion, which must fit in Python's stack
+MAX_SIZE = 20_000  # definitions that use one another can expand a short text exponentially
 
 
 class End(enum.Enum):
-    """The type of `END`, which ends a window at the last sample of the run. `math.inf` means all time instead."""
+    """The type of `END`."""
 
     END = "end"
 
 
 END = End.END
+"""As the end of a window, the last sample of the run. `math.inf` means all time instead."""
 Window = tuple[float, float | End]
 WHOLE_RUN: Window = (0.0, END)
+Operand: TypeAlias = "Formula | Scalar"
 
 FUNCTIONS: dict[str, tuple[Callable[..., jax.Array], int | None]] = {  # name: function, number of arguments
     **{name: (getattr(jnp, name), 1) for name in ("abs", "sqrt", "exp", "log", "sin", "cos", "tan", "tanh")},
@@ -46,28 +49,46 @@ NUMERIC = {*ARITHMETIC, "signal", "literal", "truth", "constant", "function"}
 COMPARISONS = {"<", "<=", ">", ">=", "==", "!="}
 FUTURE = {"always", "eventually", "until", "next", "s_next"}
 PAST = {"historically", "once", "since", "prev", "s_prev"}
+SHIFTS = {"next": -1, "s_next": 1, "prev": -1, "s_prev": 1}  # -1 is true outside the trace, and the strong +1 false
 
 
-def _binary(op: str, *, swap: bool = False) -> Callable[[Any, Any], Formula]:
+def _binary(op: str, *, swap: bool = False) -> Callable[[Formula, Operand], Formula]:
     return lambda self, other: node(op, *((other, self) if swap else (self, other)))
 
 
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)
 class Formula:
-    """A node of a formula. As a pytree, its leaves are the constants that can be traced.
+    """A formula, as a node of its syntax tree. As a pytree, its leaves are the constants that can be traced.
 
-    Combine formulas with `&`, `|`, `~` and `>>` (implies), and numbers with arithmetic and comparisons.
+    Get one from `parse`, or build one from `signal`, `constant` and `predicate`. Combine numbers with arithmetic and
+    comparisons, and truth values with `&`, `|`, `~` and `>>` (implies). Their robustness is:
+
+        ρ(l > r) = ρ(l >= r) = l − r        ρ(l == r) = −|l − r|        ρ(~p) = −ρ(p)
+        ρ(p & q) = min(ρ(p), ρ(q))          ρ(p | q) = max(ρ(p), ρ(q))  ρ(p >> q) = max(−ρ(p), ρ(q))
+
+    Attributes:
+        op: The operator, such as "always", "and" or "<", or the kind of leaf, such as "signal".
+        args: The operands.
+        value: The value of a constant.
+        detail: The static data of the node: a name, a literal number, a window or a Python function.
+        reserved: Words that the parsed text used as operators or definitions. No signal may have such a name.
+        mistakes: A message for each unused, repeated or hidden definition in the parsed text. `evaluate` ignores
+            these, and a `Problem` refuses them.
+
+    Example:
+        >>> from dpr import stl
+        >>> x = stl.signal("x")
+        >>> (x > 0) & (abs(x) <= 2)
+        Formula('(x > 0) and (abs(x) <= 2)')
     """
 
     op: str = dataclasses.field(metadata={"static": True})
     args: tuple[Formula, ...] = ()
-    value: Any = None  # a constant's value
-    detail: Any = dataclasses.field(default=None, metadata={"static": True})  # name, number or window
-    taken: frozenset[str] = dataclasses.field(default=frozenset(), metadata={"static": True})
-    """Words that the source text used as operators or definitions, so that no signal can have them."""
-    slips: tuple[str, ...] = dataclasses.field(default=(), metadata={"static": True})
-    """What is wrong with the source text's definitions. A monitor can ignore these, and a `Problem` refuses them."""
+    value: Scalar | None = None
+    detail: Any = dataclasses.field(default=None, metadata={"static": True})
+    reserved: frozenset[str] = dataclasses.field(default=frozenset(), metadata={"static": True})
+    mistakes: tuple[str, ...] = dataclasses.field(default=(), metadata={"static": True})
 
     __add__, __radd__ = _binary("+"), _binary("+", swap=True)
     __mul__, __rmul__ = _binary("*"), _binary("*", swap=True)
@@ -77,12 +98,12 @@ class Formula:
     __eq__, __ne__ = _binary("=="), _binary("!=")  # type: ignore[assignment]
     __and__, __or__, __rshift__, __xor__ = _binary("and"), _binary("or"), _binary("->"), _binary("xor")
     __hash__ = object.__hash__
-    __array_ufunc__ = None  # NumPy then leaves `array < formula` to the formula
+    __array_ufunc__ = None  # so that NumPy lets the formula handle `array < formula`
 
-    def __sub__(self, other: Any) -> Formula:
+    def __sub__(self, other: Operand) -> Formula:
         return self + node("neg", other)
 
-    def __rsub__(self, other: Any) -> Formula:
+    def __rsub__(self, other: Operand) -> Formula:
         return node("+", other, -self)
 
     def __neg__(self) -> Formula:
@@ -103,30 +124,46 @@ class Formula:
         raise InputError("a formula has no truth value: use &, | and ~, and write a < x < b as two parts")
 
     @functools.cached_property
-    def extent(self) -> tuple[int, int]:
-        """Depth and number of nodes."""
-        depths, sizes = zip((0, 0), *(arg.extent for arg in self.args), strict=True)
+    def _depth_and_size(self) -> tuple[int, int]:
+        depths, sizes = zip((0, 0), *(arg._depth_and_size for arg in self.args), strict=True)
         return 1 + max(depths), 1 + sum(sizes)
 
     def walk(self) -> Iterator[Formula]:
-        """This node and all below it."""
+        """Visit the whole syntax tree.
+
+        Yields:
+            This node and every node below it, parents first and from left to right.
+
+        Example:
+            >>> from dpr import stl
+            >>> [part.op for part in stl.parse("always (x < 1)").walk()]
+            ['always', '<', 'signal', 'literal']
+        """
         stack = [self]
         while stack:
             yield (top := stack.pop())
             stack.extend(reversed(top.args))
 
-    def bind(self, **values: Any) -> Formula:
-        """The same formula with new values, which may be traced, for its named constants."""
+    def bind(self, **values: Scalar) -> Formula:
+        """Give new values to named constants. A window keeps the bounds that it was parsed with.
+
+        Args:
+            **values: A number, which may be traced, for each constant to change.
+
+        Returns:
+            The same formula with those values.
+
+        Example:
+            >>> from dpr import stl
+            >>> rule = stl.parse("x < limit", limit=1.0)
+            >>> stl.evaluate(rule.bind(limit=5.0), {"x": [3.0]}).tolist()
+            [2.0]
+        """
         known = {part.detail for part in self.walk() if part.op == "constant" and part.detail}
         for name in values.keys() - known:
             raise unknown_name("constant", name, known)
 
-        def visit(part: Formula) -> Formula:
-            if part.op == "constant":
-                return dataclasses.replace(part, value=values.get(part.detail, part.value))
-            return dataclasses.replace(part, args=tuple(map(visit, part.args)))
-
-        return visit(self)
+        return substitute(self, "constant", lambda c: dataclasses.replace(c, value=values.get(c.detail, c.value)))
 
     def __str__(self) -> str:
         parts = [f"({arg})" if _needs_brackets(self, arg) else str(arg) for arg in self.args]
@@ -168,7 +205,7 @@ def _needs_brackets(parent: Formula, child: Formula) -> bool:
     return not (parent.op == "+" and child.op in ("neg", "*", "/"))
 
 
-def _lift(value: Any) -> Formula:
+def _as_formula(value: Operand) -> Formula:
     if isinstance(value, Formula):
         return value
     if isinstance(value, bool | np.bool_):
@@ -189,21 +226,28 @@ def _window(op: str, window: Window) -> Window:
     return start, END if end is END and op in FUTURE else seconds  # the past always ends at time 0
 
 
-def node(op: str, *operands: Any, window: Window | None = None) -> Formula:
-    """Apply an operator. Chains of `and`, `or` and `+` stay flat, so that their length is not nesting."""
-    args = tuple(map(_lift, operands))
-    slips = tuple(dict.fromkeys(slip for arg in args for slip in arg.slips))
+def node(op: str, *operands: Operand, window: Window | None = None) -> Formula:
+    """Apply an operator. Chains of `and`, `or` and `+` become one node, so that a long chain is not deeply nested."""
+    args = tuple(map(_as_formula, operands))
+    mistakes = tuple(dict.fromkeys(mistake for arg in args for mistake in arg.mistakes))
     if op == "neg" and args[0].op == "literal":
         return Formula("literal", detail=-args[0].detail)
     if op in ("and", "or", "+") and args[0].op == op:
         args = (*args[0].args, *args[1:])
-    result = Formula(op, args, detail=None if window is None else _window(op, window), slips=slips)
-    depth, size = result.extent
+    result = Formula(op, args, detail=None if window is None else _window(op, window), mistakes=mistakes)
+    depth, size = result._depth_and_size
     if depth > MAX_DEPTH:
         raise InputError(f"the formula is nested more than {MAX_DEPTH} levels deep")
     if size > MAX_SIZE:
         raise InputError(f"the formula has more than {MAX_SIZE} parts once its names are expanded")
     return result
+
+
+def substitute(formula: Formula, op: str, replace: Callable[[Formula], Formula]) -> Formula:
+    """The formula with `replace(part)` in place of each part whose operator is `op`."""
+    if formula.op == op:
+        return replace(formula)
+    return dataclasses.replace(formula, args=tuple(substitute(arg, op, replace) for arg in formula.args))
 
 
 def truth(holds: bool) -> Formula:
@@ -212,77 +256,284 @@ def truth(holds: bool) -> Formula:
 
 
 def signal(name: str) -> Formula:
-    """The signal of this name. Index it to pick one component of an array."""
+    """Refer to a signal of the trace.
+
+    Args:
+        name: The signal's name. Index the result to pick one component of an array.
+
+    Returns:
+        A number-valued formula, or a truth-valued one if the signal is Boolean.
+
+    Example:
+        >>> from dpr import stl
+        >>> stl.evaluate(stl.signal("x")[1] > 1, {"x": [[0.0, 3.0]]}).tolist()
+        [2.0]
+    """
     return Formula("signal", detail=(name,))
 
 
-def constant(name: str, value: Any) -> Formula:
-    """A named threshold, which `Formula.bind` can replace."""
+def constant(name: str, value: Scalar) -> Formula:
+    """Name a number, so that `Formula.bind` can replace it and JAX can trace it.
+
+    Args:
+        name: The constant's name.
+        value: Its value, which may be traced.
+
+    Returns:
+        A number-valued formula.
+
+    Example:
+        >>> from dpr import stl
+        >>> stl.evaluate(stl.signal("x") < stl.constant("limit", 5.0), {"x": [3.0]}).tolist()
+        [2.0]
+    """
     return Formula("constant", value=value, detail=name)
 
 
 def predicate(function: Callable[[Mapping[str, jax.Array]], jax.Array]) -> Formula:
-    """A JAX function from one sample of all signals to a number. It holds where the number is at least 0."""
+    """Use a JAX function as a formula.
+
+        ρ(predicate(f), t) = f(the signals at t)
+
+    Args:
+        function: Maps a dict with one sample of every signal to a number. The formula holds where that is at least 0.
+            A Boolean result counts as +1 or −1.
+
+    Returns:
+        The formula.
+
+    Example:
+        >>> from dpr import stl
+        >>> stl.evaluate(stl.predicate(lambda s: 4 - s["x"]), {"x": [3.0, -1.0, 2.0]}).tolist()
+        [1.0, 5.0, 2.0]
+    """
     return Formula("function", detail=function)
 
 
 def always(p: Formula, window: Window = WHOLE_RUN) -> Formula:
-    """`p` holds at every sample of the window, in seconds from now.
+    """`p` holds at every sample of the window.
 
-    A window that ends at `END`, as the default does, ends with the run. One that ends at `math.inf` is all time.
+        ρ(always[a,b] p, t) = min of ρ(p, s) over t + a ≤ s ≤ t + b
+
+    Args:
+        p: The operand.
+        window: `(start, end)` in seconds from now, both included. By default, the rest of the run.
+            A window that ends at `END` ends with the run, and one that ends at `math.inf` is a claim about all time.
+
+    Returns:
+        The formula.
+
+    Example:
+        >>> from dpr import stl
+        >>> stl.evaluate(stl.always(stl.signal("x") > 0, (0, 1)), {"x": [3.0, -1.0, 2.0]}).tolist()
+        [-1.0, -1.0, 2.0]
     """
     return node("always", p, window=window)
 
 
 def eventually(p: Formula, window: Window = WHOLE_RUN) -> Formula:
-    """`p` holds at some sample of the window."""
+    """`p` holds at some sample of the window.
+
+        ρ(eventually[a,b] p, t) = max of ρ(p, s) over t + a ≤ s ≤ t + b
+
+    Args:
+        p: The operand.
+        window: `(start, end)` in seconds from now, both included. By default, the rest of the run.
+
+    Returns:
+        The formula.
+
+    Example:
+        >>> from dpr import stl
+        >>> stl.evaluate(stl.eventually(stl.signal("x") > 0, (0, 1)), {"x": [3.0, -1.0, 2.0]}).tolist()
+        [3.0, 2.0, 2.0]
+    """
     return node("eventually", p, window=window)
 
 
 def historically(p: Formula, window: Window = WHOLE_RUN) -> Formula:
-    """`p` held at every sample of the window, in seconds before now."""
+    """`p` held at every sample of a window in the past.
+
+        ρ(historically[a,b] p, t) = min of ρ(p, s) over t − b ≤ s ≤ t − a
+
+    Args:
+        p: The operand.
+        window: `(start, end)` in seconds before now, both included. By default, the whole past.
+
+    Returns:
+        The formula.
+
+    Example:
+        >>> from dpr import stl
+        >>> stl.evaluate(stl.historically(stl.signal("x") > 0), {"x": [3.0, -1.0, 2.0]}).tolist()
+        [3.0, -1.0, -1.0]
+    """
     return node("historically", p, window=window)
 
 
 def once(p: Formula, window: Window = WHOLE_RUN) -> Formula:
-    """`p` held at some sample of the window."""
+    """`p` held at some sample of a window in the past.
+
+        ρ(once[a,b] p, t) = max of ρ(p, s) over t − b ≤ s ≤ t − a
+
+    Args:
+        p: The operand.
+        window: `(start, end)` in seconds before now, both included. By default, the whole past.
+
+    Returns:
+        The formula.
+
+    Example:
+        >>> from dpr import stl
+        >>> stl.evaluate(stl.once(stl.signal("x") > 0, (0, 1)), {"x": [3.0, -1.0, 2.0]}).tolist()
+        [3.0, 3.0, 2.0]
+    """
     return node("once", p, window=window)
 
 
 def until(p: Formula, q: Formula, window: Window = WHOLE_RUN) -> Formula:
-    """`q` holds at some sample of the window, and `p` at every sample from now to the one before."""
+    """`q` holds at some sample of the window, and `p` holds at every sample from now to the one before that.
+
+        ρ(p until[a,b] q, t) = max over t + a ≤ s ≤ t + b of min(ρ(q, s), min of ρ(p, r) over t ≤ r < s)
+
+    Args:
+        p: What must hold in the meantime.
+        q: What must come to hold.
+        window: `(start, end)` in seconds from now, both included. By default, the rest of the run.
+
+    Returns:
+        The formula.
+
+    Example:
+        >>> from dpr import stl
+        >>> p, q = stl.signal("p") > 0, stl.signal("q") > 0
+        >>> stl.evaluate(stl.until(p, q), {"p": [2.0, -1.0], "q": [-3.0, 4.0]}).tolist()
+        [2.0, 4.0]
+    """
     return node("until", p, q, window=window)
 
 
 def since(p: Formula, q: Formula, window: Window = WHOLE_RUN) -> Formula:
-    """`q` held at some sample of the window, and `p` at every sample after it up to now."""
+    """`q` held at some sample of a window in the past, and `p` has held at every sample after that, up to now.
+
+        ρ(p since[a,b] q, t) = max over t − b ≤ s ≤ t − a of min(ρ(q, s), min of ρ(p, r) over s < r ≤ t)
+
+    Args:
+        p: What must have held in the meantime.
+        q: What must have held once.
+        window: `(start, end)` in seconds before now, both included. By default, the whole past.
+
+    Returns:
+        The formula.
+
+    Example:
+        >>> from dpr import stl
+        >>> p, q = stl.signal("p") > 0, stl.signal("q") > 0
+        >>> stl.evaluate(stl.since(p, q), {"p": [-1.0, 2.0], "q": [4.0, -3.0]}).tolist()
+        [4.0, 2.0]
+    """
     return node("since", p, q, window=window)
 
 
 def unless(p: Formula, q: Formula, window: Window = WHOLE_RUN) -> Formula:
-    """`until`, except that `q` need not come if `p` holds to the end of the window."""
+    """The weak `until`: `q` need never hold if `p` holds to the end of the window.
+
+        p unless[a,b] q = (always[0,b] p) or (p until[a,b] q)
+
+    Args:
+        p: What must hold in the meantime.
+        q: What ends the need for `p`.
+        window: `(start, end)` in seconds from now, both included. By default, the rest of the run.
+
+    Returns:
+        The formula.
+
+    Example:
+        >>> from dpr import stl
+        >>> p, q = stl.signal("p") > 0, stl.signal("q") > 0
+        >>> stl.evaluate(stl.unless(p, q), {"p": [2.0, 1.0], "q": [-3.0, -4.0]}).tolist()
+        [1.0, 1.0]
+    """
     start, end = _window("until", window)
-    # Only `always` carries a claim about all time: once `p` has failed, no later `q` matters.
+    # Only the `always` needs to reach `inf`: once `p` has failed, a later `q` makes no difference.
     return always(p, (0.0, end)) | until(p, q, (start, END if end == math.inf else end))
 
 
 def next(p: Formula, *, strong: bool = False) -> Formula:
-    """`p` holds at the next sample. At the last sample this is true, or false if `strong`."""
+    """`p` holds at the next sample.
+
+        ρ(next p, t) = ρ(p, t + 1)
+
+    Args:
+        p: The operand.
+        strong: Whether the formula is false at the last sample. By default it is true there.
+
+    Returns:
+        The formula.
+
+    Example:
+        >>> from dpr import stl
+        >>> stl.evaluate(stl.next(stl.signal("x") > 0), {"x": [3.0, -1.0, 2.0]}).tolist()
+        [-1.0, 2.0, inf]
+    """
     return node("s_next" if strong else "next", p)
 
 
 def prev(p: Formula, *, strong: bool = False) -> Formula:
-    """`p` held at the previous sample. At the first sample this is true, or false if `strong`."""
+    """`p` held at the previous sample.
+
+        ρ(prev p, t) = ρ(p, t − 1)
+
+    Args:
+        p: The operand.
+        strong: Whether the formula is false at the first sample. By default it is true there.
+
+    Returns:
+        The formula.
+
+    Example:
+        >>> from dpr import stl
+        >>> stl.evaluate(stl.prev(stl.signal("x") > 0, strong=True), {"x": [3.0, -1.0, 2.0]}).tolist()
+        [-inf, 3.0, -1.0]
+    """
     return node("s_prev" if strong else "prev", p)
 
 
 def rise(p: Formula) -> Formula:
-    """`p` holds now and did not at the previous sample."""
+    """`p` holds now and did not hold at the previous sample, if there is one.
+
+        rise(p) = (prev not p) and p
+
+    Args:
+        p: The operand.
+
+    Returns:
+        The formula.
+
+    Example:
+        >>> from dpr import stl
+        >>> stl.evaluate(stl.rise(stl.signal("x") > 0), {"x": [3.0, -1.0, 2.0]}).tolist()
+        [3.0, -3.0, 1.0]
+    """
     return prev(~p) & p
 
 
 def fall(p: Formula) -> Formula:
-    """`p` held at the previous sample and does not now."""
+    """`p` does not hold now and held at the previous sample, if there is one.
+
+        fall(p) = (prev p) and not p
+
+    Args:
+        p: The operand.
+
+    Returns:
+        The formula.
+
+    Example:
+        >>> from dpr import stl
+        >>> stl.evaluate(stl.fall(stl.signal("x") > 0), {"x": [3.0, -1.0, 2.0]}).tolist()
+        [-3.0, 1.0, -2.0]
+    """
     return prev(p) & ~p
 
 
@@ -307,7 +558,19 @@ def is_for_all_time(formula: Formula) -> bool:
 
 
 def conjuncts(formula: Formula) -> tuple[Formula, ...]:
-    """The clauses whose conjunction is the formula, with `always` distributed over `and`."""
+    """Split a formula into clauses that must all hold. `always (p and q)` gives `always p` and `always q`.
+
+    Args:
+        formula: The formula to split.
+
+    Returns:
+        The clauses, in the order written. The formula's robustness is the minimum of theirs.
+
+    Example:
+        >>> from dpr import stl
+        >>> stl.conjuncts(stl.parse("always (x > 0 and x < 2)"))
+        (Formula('always (x > 0)'), Formula('always (x < 2)'))
+    """
     if formula.op == "and":
         return tuple(clause for arg in formula.args for clause in conjuncts(arg))
     if formula.op == "always":

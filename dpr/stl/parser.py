@@ -1,11 +1,12 @@
-"""Text to formula."""
+"""Parses the text of a specification into a formula. The grammar is in grammar.lark."""
 
 import dataclasses
 import functools
+import itertools
 import math
 import numbers
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeAlias
 
 import lark
 
@@ -13,8 +14,13 @@ from dpr.errors import InputError, unknown_name
 from dpr.stl import formula as f
 from dpr.stl.ambiguity import Scopes
 from dpr.stl.formula import END, End, Formula, Window
+from dpr.types import Scalar
 
-MAX_LENGTH = 100_000
+MAX_LENGTH = 100_000  # characters
+
+_Bound: TypeAlias = tuple[float | End, lark.Token | None]  # one end of a window in seconds, and its unit as written
+_Statement: TypeAlias = tuple[Formula, lark.Token | lark.tree.Meta]  # a formula, with its name or else its position
+_Piece: TypeAlias = Any  # of a sequence in which operands (`Formula`) alternate with operators (`lark.Token`)
 
 _SPELLINGS = {
     "always": "G □ ◻ ☐", "eventually": "F ◇ ◊ ⋄ ♢", "historically": "H", "once": "O",
@@ -30,7 +36,21 @@ _EDGES = {"rise": f.rise, "fall": f.fall}
 
 
 class ParseError(InputError):
-    """Text that is not a formula. `line` and `column` count from 1."""
+    """The `InputError` for text that is not a formula.
+
+    Args:
+        message: What is wrong.
+        line: The line of the error, counted from 1. It is kept as an attribute.
+        column: The column of the error, counted from 1. It is kept as an attribute.
+
+    Example:
+        >>> from dpr import stl
+        >>> try:
+        ...     stl.parse("x =< 1")
+        ... except stl.ParseError as error:
+        ...     print(error.line, error.column)
+        1 4
+    """
 
     def __init__(self, message: str, line: int = 1, column: int = 1) -> None:
         place = f"column {column}" if line == 1 else f"line {line}, column {column}"
@@ -39,17 +59,29 @@ class ParseError(InputError):
 
 
 class Reading(NamedTuple):
-    """Text as read with RTAMT's precedence."""
+    """The formula that a text gives under RTAMT's operator precedence."""
 
     formula: Formula
-    ambiguities: list[ParseError]  # where the writer may well have meant other brackets
+    ambiguities: list[ParseError]  # the places where the writer may have meant other brackets
 
 
-def parse(text: str, **constants: Any) -> Formula:
-    """Parse a specification. Keywords give values, which may be traced, to names in the text.
+def parse(text: str, **constants: Scalar) -> Formula:
+    """Parse a specification. The language is described in docs/specifications.md.
 
-    >>> str(parse("G[0,2] (x - 1 <= limit)", limit=3.0))
-    'always[0,2] (x - 1 <= limit)'
+    Args:
+        text: A formula, which may follow definitions of constants and of named parts.
+        **constants: Values, which may be traced, for names in the text.
+
+    Returns:
+        The formula of the last statement.
+
+    Raises:
+        ParseError: If the text is not a formula, or needs brackets to make its meaning clear.
+
+    Example:
+        >>> from dpr import stl
+        >>> stl.parse("G[0,2] (x - 1 <= limit)", limit=3.0)
+        Formula('always[0,2] (x - 1 <= limit)')
     """
     formula, ambiguities = read(text, constants)
     if ambiguities:
@@ -57,7 +89,7 @@ def parse(text: str, **constants: Any) -> Formula:
     return formula
 
 
-def read(text: str, constants: dict[str, Any] | None = None) -> Reading:
+def read(text: str, constants: dict[str, Scalar] | None = None) -> Reading:
     """`parse`, but with ambiguities returned instead of raised."""
     tree, tokens = _syntax(text)
     builder = _Builder(constants or {})
@@ -66,18 +98,25 @@ def read(text: str, constants: dict[str, Any] | None = None) -> Reading:
     except lark.exceptions.VisitError as error:
         if not isinstance(error.orig_exc, InputError) or isinstance(error.orig_exc, ParseError):
             raise error.orig_exc from None
-        meta = error.obj.meta  # type: ignore[union-attr]
-        raise ParseError(str(error.orig_exc), meta.line, meta.column) from None
+        raise _at(error.obj.meta, str(error.orig_exc)) from None  # type: ignore[union-attr]
     words = {str(token) for token in tokens if token.type in _WORD_TOKENS}
-    formula = dataclasses.replace(formula, taken=frozenset(words | builder.names.keys()), slips=tuple(builder.slips))
-    return Reading(formula, builder.ambiguities)
+    reserved, mistakes = frozenset(words | builder.names.keys()), tuple(builder.mistakes)
+    return Reading(dataclasses.replace(formula, reserved=reserved, mistakes=mistakes), builder.ambiguities)
 
 
 def inf_as_end(text: str) -> str:
-    """A rule stored by dpr 0.1, where a window to `inf` ended with the run, in the words that mean so today.
+    """Update a rule that was written for dpr 0.1, in which a window to `inf` ended with the run.
 
-    >>> inf_as_end("always[0.1,inf] (x < 1)")
-    'always[0.1,end] (x < 1)'
+    Args:
+        text: The rule as it was written.
+
+    Returns:
+        The same text with `end` for `inf` in each future window, which keeps the old meaning.
+
+    Example:
+        >>> from dpr import stl
+        >>> stl.inf_as_end("always[0.1,inf] (x < 1)")
+        'always[0.1,end] (x < 1)'
     """
     tree, tokens = _syntax(text)
     word = "END" if "end" in tokens else "end"  # the text may have a constant called `end`
@@ -116,12 +155,12 @@ def _grammar() -> lark.Lark:
     return lark.Lark.open_from_package(__package__, "grammar.lark", parser="lalr", propagate_positions=True)
 
 
-def _at(token: lark.Token, message: str) -> ParseError:
-    return ParseError(message, token.line or 1, token.column or 1)
+def _at(place: lark.Token | lark.tree.Meta, message: str) -> ParseError:
+    return ParseError(message, place.line or 1, place.column or 1)
 
 
 def _explain(error: lark.UnexpectedInput, text: str, tokens: list[lark.Token]) -> ParseError:
-    """Say what was found, and what the writer probably meant."""
+    """An error that says what the parser found, and what the writer probably meant."""
     found = getattr(error, "token", None)
     if found is not None and found.type == "$END":
         if not tokens:
@@ -154,53 +193,56 @@ def _op(token: str) -> str:
 class _Builder(lark.visitors.Transformer_NonRecursive):
     """Turns the parse tree into a formula. Statements are visited in order, so names are defined first."""
 
-    def __init__(self, constants: dict[str, Any]) -> None:
+    def __init__(self, constants: dict[str, Scalar]) -> None:
         super().__init__()
         self.given = constants
         self.names = {name: f.constant(name, value) for name, value in constants.items()}
         self.defined: set[str] = set()
         self.unused = set(constants)
-        self.slips: list[str] = []
+        self.mistakes: list[str] = []
         self.scopes = Scopes()
         self.ambiguities: list[ParseError] = []
 
     def _define(self, name: str, value: Formula) -> None:
         if name in self.defined:
-            self.slips.append(f"'{name}' is defined twice; give each definition its own name")
+            self.mistakes.append(f"'{name}' is defined twice; give each definition its own name")
         self.names[name] = value
         self.defined.add(name)
         self.unused.add(name)
 
-    def _note(self, token: lark.Token, ambiguity: str | None) -> None:
-        if ambiguity:
-            self.ambiguities.append(_at(token, ambiguity))
+    def _prefix(self, op: lark.Token, result: Formula) -> Formula:
+        """Record any ambiguity in the scope of the prefix operator that `result` starts with."""
+        if ambiguity := self.scopes.prefix(result):
+            self.ambiguities.append(_at(op, ambiguity))
+        return result
 
-    def _infix(self, result: Formula, *parts: Any, window: Window | None = None) -> Formula:
-        """Check the operands and operators, in the order written, of which `result` was built."""
+    def _infix(self, result: Formula, *parts: _Piece, window: Window | None = None) -> Formula:
+        """Record any ambiguity among the operands and operators of `result`, which are in the order written."""
         for left, op, right in zip(parts[::2], parts[1::2], parts[2::2], strict=False):
-            self._note(op, self.scopes.infix(left, _op(op), right, window))
+            if ambiguity := self.scopes.infix(left, _op(op), right, window):
+                self.ambiguities.append(_at(op, ambiguity))
         self.scopes.ends_with(result, parts[-1])
         return result
 
-    def start(self, *statements: tuple[Formula, Any, bool] | None) -> Formula:
+    def start(self, *statements: _Statement | None) -> Formula:
         formulas = [statement for statement in statements if statement]
         if not formulas:
             raise InputError("there are declarations but no formula")
-        for (_, _, is_named), (_, place, _) in zip(formulas, formulas[1:], strict=False):
-            if not is_named:
+        for (_, earlier), (_, place) in itertools.pairwise(formulas):
+            if not isinstance(earlier, lark.Token):
                 message = "a second formula starts here; join the two with 'and', or name the first"
-                raise ParseError(message, place.line, place.column)
-        formula, place, is_named = formulas[-1]
-        if is_named and formula.op in ("literal", "truth"):
+                raise _at(place, message)
+        formula, place = formulas[-1]
+        if isinstance(place, lark.Token) and formula.op in ("literal", "truth"):
             raise _at(place, f"'=' defines the name '{place}'; write == to compare")
-        for name in sorted(self.unused - ({str(place)} if is_named else set())):
+        for name in sorted(self.unused - {place}):  # the last statement's own name needs no use
             if name in self.defined:
-                self.slips.append(
+                self.mistakes.append(
                     f"'{name}' is defined but never used, and only the last statement is checked; "
                     "use it there, as with 'and', or delete it"
                 )
             else:
-                self.slips.append(f"'{name}' is given a value but never used; check its spelling, or leave it out")
+                self.mistakes.append(f"'{name}' is given a value but never used; check its spelling, or leave it out")
         return formula
 
     def declaration(self, _: lark.Token) -> None:
@@ -211,27 +253,27 @@ class _Builder(lark.visitors.Transformer_NonRecursive):
             raise _at(name, f"the constant '{name}' must be a number")
         self._define(str(name), f.constant(str(name), self.given.get(name, value.detail)))
 
-    def definition(self, name: lark.Token, value: Formula) -> tuple[Formula, Any, bool]:
+    def definition(self, name: lark.Token, value: Formula) -> _Statement:
         if name in self.given:
-            self.slips.append(f"the definition of '{name}' hides the value given for it; write const float {name} =")
+            self.mistakes.append(f"the definition of '{name}' hides the value given for it; write const float {name} =")
         self._define(str(name), self.group(value))
-        return value, name, True
+        return value, name
 
     def group(self, value: Formula) -> Formula:
         self.scopes.close(value)
         return value
 
     @lark.v_args(inline=True, meta=True)
-    def result(self, meta: lark.tree.Meta, value: Formula) -> tuple[Formula, Any, bool]:
-        return value, meta, False
+    def result(self, meta: lark.tree.Meta, value: Formula) -> _Statement:
+        return value, meta
 
     def binary(self, left: Formula, op: lark.Token, right: Formula) -> Formula:
         return self._infix(f.node(_op(op), left, right), left, op, right)
 
-    def chain(self, *parts: Any) -> Formula:
+    def chain(self, *parts: _Piece) -> Formula:
         return self._infix(f.node(_op(parts[1]), *parts[::2]), *parts)
 
-    def implication(self, *parts: Any) -> Formula:
+    def implication(self, *parts: _Piece) -> Formula:
         if len(parts) > 3:
             raise _at(parts[3], "a -> b -> c is ambiguous; add brackets")
         return self.binary(*parts)
@@ -241,20 +283,16 @@ class _Builder(lark.visitors.Transformer_NonRecursive):
         return self._infix(result, left, op, right, window=window)
 
     def unary(self, op: lark.Token, operand: Formula) -> Formula:
-        result = f.node(_op(op), operand)
-        self._note(op, self.scopes.prefix(result))
-        return result
+        return self._prefix(op, f.node(_op(op), operand))
 
     def windowed(self, op: lark.Token, window: Window | None, operand: Formula) -> Formula:
-        result = f.node(_op(op), operand, window=window or f.WHOLE_RUN)
-        self._note(op, self.scopes.prefix(result))
-        return result
+        return self._prefix(op, f.node(_op(op), operand, window=window or f.WHOLE_RUN))
 
-    def comparison(self, *parts: Any) -> Formula:
+    def comparison(self, *parts: _Piece) -> Formula:
         links = [self.binary(*parts[i : i + 3]) for i in range(0, len(parts) - 1, 2)]
         return f.node("and", *links) if len(links) > 1 else links[0]
 
-    def sum(self, first: Formula, *rest: Any) -> Formula:
+    def sum(self, first: Formula, *rest: _Piece) -> Formula:
         return f.node("+", first, *map(self.sign, rest[::2], rest[1::2]))
 
     def sign(self, op: lark.Token, operand: Formula) -> Formula:
@@ -283,7 +321,7 @@ class _Builder(lark.visitors.Transformer_NonRecursive):
             raise InputError(f"'{name}' takes {arity} argument(s), not {len(args)}")
         return build(*args)
 
-    def bound(self, minus: lark.Token | None, token: lark.Token, unit: lark.Token | None) -> tuple[float | End, Any]:
+    def bound(self, minus: lark.Token | None, token: lark.Token, unit: lark.Token | None) -> _Bound:
         if unit is not None and unit.lower() not in _UNITS:
             raise unknown_name("unit", unit, _UNITS)
         if token.type == "NUMBER":
@@ -299,7 +337,7 @@ class _Builder(lark.visitors.Transformer_NonRecursive):
             raise InputError(f"the bound '{token}' must be a constant, 'end' or 'inf', and cannot be traced")
         return (-1 if minus else 1) * float(value) / _UNITS[(unit or "s").lower()], unit
 
-    def window(self, first: tuple[float | End, Any], last: tuple[float | End, Any]) -> Window:
+    def window(self, first: _Bound, last: _Bound) -> Window:
         (start, start_unit), (end, end_unit) = first, last
         if start is END:
             raise InputError("a window cannot start at 'end'; write the time of the last sample, in seconds")

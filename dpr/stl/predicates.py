@@ -1,7 +1,7 @@
 """The value of a predicate at one sample."""
 
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, TypeAlias
 
 import jax
 import jax.numpy as jnp
@@ -9,8 +9,9 @@ import jax.numpy as jnp
 from dpr.errors import InputError, unknown_name
 from dpr.stl.formula import ARITHMETIC, COMPARISONS, NUMERIC, Formula
 from dpr.stl.traversal import is_predicate
+from dpr.types import Scalar
 
-Signals = Mapping[str, Any]
+Signals: TypeAlias = Mapping[str, Any]  # by name: arrays, nested lists of numbers, or only shapes and types
 
 
 def predicates(formula: Formula) -> list[Formula]:
@@ -25,7 +26,7 @@ def nested(predicate: Formula) -> list[Formula]:
 
 def check_names(formula: Formula, signals: Signals) -> None:
     """Refuse unknown signals, and signals whose name the text used for something else."""
-    for name in sorted(formula.taken & signals.keys()):
+    for name in sorted(formula.reserved & signals.keys()):
         raise InputError(
             f"'{name}' is a signal, but the formula uses it as an operator or defines it; "
             "rename the signal, or write == to compare"
@@ -52,7 +53,7 @@ def is_flag_test(part: Formula, signals: Signals) -> bool:
 def margin(predicate: Formula, sample: Signals, inner: Mapping[int, jax.Array]) -> jax.Array:
     """By how much the predicate holds. `inner` has the value of each nested formula, by `id`."""
 
-    def number(part: Formula) -> Any:
+    def number(part: Formula) -> Scalar:
         if id(part) in inner:
             return inner[id(part)]
         match part.op:
@@ -75,12 +76,12 @@ def margin(predicate: Formula, sample: Signals, inner: Mapping[int, jax.Array]) 
         is_asserted = (truth.detail > 0) == (predicate.op == "==")
         return margin(flag, sample, inner) * (1 if is_asserted else -1)
     left, right = map(number, predicate.args)
-    gap = jnp.subtract(*((right, left) if predicate.op[0] == "<" else (left, right)))
-    return {"==": -abs(gap), "!=": abs(gap)}[predicate.op] if predicate.op in ("==", "!=") else gap
+    gap = jnp.subtract(right, left) if predicate.op in ("<", "<=") else jnp.subtract(left, right)
+    return -abs(gap) if predicate.op == "==" else abs(gap) if predicate.op == "!=" else gap
 
 
 def break_ties(predicate: Formula, sign: int, values: jax.Array) -> jax.Array:
-    """Replace 0 by the smallest number whose sign is the Boolean value of the predicate, or its negation."""
+    """Replace 0 by a tiny number: positive if the predicate, negated when `sign` is -1, holds at equality."""
     holds = (predicate.op not in ("<", ">", "!=")) == (sign > 0)
     tiny = jnp.finfo(values.dtype).tiny
     return values + jnp.where(values == 0, tiny if holds else -tiny, 0)
@@ -99,8 +100,8 @@ def _component(part: Formula, value: jax.Array) -> jax.Array:
     return value[indices]
 
 
-def _scalar(part: Formula, value: Any) -> jax.Array:
-    value = jnp.asarray(value)
+def _scalar(part: Formula, given: Scalar | None) -> jax.Array:
+    value = jnp.asarray(given)
     if value.size != 1:
         raise InputError(
             f"'{part}' must be one number per sample but has shape {value.shape}; "

@@ -2,49 +2,70 @@
 
 import contextlib
 import copy
-import numbers
 import warnings
 from collections.abc import Mapping
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 
-from dpr.errors import InputError, one_line, unknown_name
+from dpr.errors import InputError, as_input_error, unknown_name
 from dpr.problem import Env, System
+from dpr.problem.system import check_steps
+from dpr.types import Observation, PyTree
+
+if TYPE_CHECKING:
+    from brax import envs
 
 
 class BraxState(NamedTuple):
-    physics: Any  # the pipeline state
-    obs: Any
+    physics: PyTree  # the pipeline state
+    obs: Observation
     reward: jax.Array
     done: jax.Array
-    extras: Any  # the environment's metrics and info
+    extras: PyTree  # the environment's metrics and info
     phase: jax.Array  # for how many steps the action has been repeated; 0 when a decision is due
 
 
 def from_brax(
-    environment: Any, horizon: int, *, backend: str = "mjx", action_repeat: int = 1, **options: Any
+    environment: "str | envs.Env", horizon: int, *, backend: str = "mjx", action_repeat: int = 1, **options: Any
 ) -> System:
-    """Wrap a Brax environment, given by name or as an object.
+    """Wrap a Brax environment as a `System`.
 
-    `action_repeat` and the user's own wrappers are kept; auto-reset, batching and episode limits are left out.
-    `horizon` counts steps of the unwrapped environment, as Brax's `episode_length` does.
+    `action_repeat` and the user's own wrappers are kept. Auto-reset, batching and episode limits are left out.
 
-    The box may set the start with `q` and `qd`, or with a joint's name and that name plus `_velocity`; the rest
-    comes from the environment's own reset. `mass`, `friction`, `gravity`, `gear` and `damping` are factors on the
-    model's values. Signals are `q`, `qd`, the joints by name, and each link's `<link>_x`, `_y` and `_z`.
+    The box may set the start with `q` and `qd`, or with a joint's name and that name plus `_velocity`. The rest of the
+    start comes from the environment's own reset. The conditions `mass`, `friction`, `gravity`, `gear` and `damping` are
+    factors on the model's values.
+
+    Args:
+        environment: The name of a Brax environment, or an environment object.
+        horizon: The number of steps of the unwrapped environment, as in Brax's `episode_length`.
+        backend: Brax's physics back end, for an environment given by name.
+        action_repeat: The number of steps for which each action is held, on top of any repeat in the environment.
+        **options: Further arguments of the constructor, for an environment given by name.
+
+    Returns:
+        A system whose signals are `q`, `qd`, the joints by name, and each link's `<link>_x`, `_y` and `_z`.
+
+    Raises:
+        InputError: If the name is unknown, or a wrapper cannot be kept.
+
+    Example:
+        >>> import dpr
+        >>> robot = dpr.from_brax("inverted_pendulum", horizon=250, action_repeat=2)
+        >>> robot.dt, robot.num_decisions
+        (0.04, 125)
     """
     with contextlib.redirect_stdout(None):  # MJX prints that its optional Warp back end is missing
         import mujoco
         from brax import envs
 
         from dpr.tasks.brax_model import FACTORS, fit_mass_series, scaled
-        from dpr.tasks.brax_wrappers import take_apart
+        from dpr.tasks.brax_wrappers import unwrap
 
-    for name, count in (("horizon", horizon), ("action_repeat", action_repeat)):
-        if not isinstance(count, numbers.Integral) or count < 1:
-            raise InputError(f"{name} counts steps and must be a positive integer, not {count!r}")
+    check_steps("horizon", horizon)
+    check_steps("action_repeat", action_repeat)
     if isinstance(environment, str):
         try:
             with warnings.catch_warnings():
@@ -54,16 +75,18 @@ def from_brax(
             raise InputError(f"unknown Brax environment '{environment}'") from None
     elif options:
         raise InputError(f"{', '.join(options)} cannot change an environment object; pass it to the constructor")
-    stack = take_apart(environment)
+    stack = unwrap(environment)
     base, model, hold = stack.robot, stack.robot.sys.mj_model, stack.hold * action_repeat
-    starts: dict[str, tuple[int, Any]] = {"q": (0, slice(None)), "qd": (1, slice(None))}
+    num_actions = environment.action_size  # type: ignore[union-attr]
+    # For each name that can set the start: 0 for positions or 1 for velocities, and its index in that array.
+    starts: dict[str, tuple[int, int | slice]] = {"q": (0, slice(None)), "qd": (1, slice(None))}
     for joint in map(model.joint, range(model.njnt)):
         if joint.name and joint.type[0] in (mujoco.mjtJoint.mjJNT_HINGE.value, mujoco.mjtJoint.mjJNT_SLIDE.value):
             starts |= {joint.name: (0, int(joint.qposadr[0])), f"{joint.name}_velocity": (1, int(joint.dofadr[0]))}
 
     series = fit_mass_series(model)
 
-    def configured(env: Env) -> Any:
+    def configured(env: Env) -> envs.PipelineEnv:
         """A copy of the robot, with the box's factors."""
         for name in env.keys() - starts.keys() - FACTORS.keys():
             raise unknown_name("condition", name, [*starts, *FACTORS])
@@ -74,7 +97,7 @@ def from_brax(
     def init(env: Env, key: jax.Array) -> BraxState:
         changed = configured(env)
 
-        def pipeline_init(q: jax.Array, qd: jax.Array, *args: Any, **kwargs: Any) -> Any:
+        def pipeline_init(q: jax.Array, qd: jax.Array, *args: PyTree, **kwargs: PyTree) -> PyTree:
             start = [jnp.asarray(q), jnp.asarray(qd)]
             for name in (name for name in starts if name in env):
                 start[starts[name][0]] = start[starts[name][0]].at[starts[name][1]].set(env[name])
@@ -84,8 +107,8 @@ def from_brax(
         return _packed(stack.around(changed).reset(key), jnp.zeros((), int))
 
     def step(state: BraxState, action: jax.Array, env: Env) -> BraxState:
-        if jnp.size(action) != (size := environment.action_size):
-            raise InputError(f"the policy has {jnp.size(action)} output(s), but the robot takes {size}")
+        if jnp.size(action) != num_actions:
+            raise InputError(f"the policy has {jnp.size(action)} output(s), but the robot takes {num_actions}")
         state = jax.tree.map(lambda leaf: leaf, state)  # new containers, because Brax updates its dicts in place
         before = envs.State(state.physics, state.obs, state.reward, state.done, *state.extras)
         return _packed(stack.around(configured(env)).step(before, action.reshape(-1)), (state.phase + 1) % hold)
@@ -98,13 +121,9 @@ def from_brax(
         return links | {name: joints[part][index] for name, (part, index) in starts.items()}
 
     if stack.wrappers:  # trace one step, so that a wrapper that cannot be kept is refused now
-        try:
-            jax.eval_shape(lambda: step(init({}, jax.random.key(0)), jnp.zeros(environment.action_size), {}))
-        except InputError:
-            raise
-        except Exception as error:
-            names = ", ".join(type(layer).__name__ for layer in stack.wrappers)
-            raise InputError(f"a step through the wrappers {names} fails: {one_line(error)}") from error
+        names = ", ".join(type(layer).__name__ for layer in stack.wrappers)
+        with as_input_error(f"a step through the wrappers {names} fails", Exception):
+            jax.eval_shape(lambda: step(init({}, jax.random.key(0)), jnp.zeros(num_actions), {}))
 
     return System(
         init=init,
@@ -119,6 +138,6 @@ def from_brax(
     )
 
 
-def _packed(state: Any, phase: jax.Array) -> BraxState:
+def _packed(state: "envs.State", phase: jax.Array) -> BraxState:
     reward, done = jnp.asarray(state.reward, float), jnp.asarray(state.done, float)
     return BraxState(state.pipeline_state, state.obs, reward, done, (state.metrics, state.info), phase)

@@ -1,10 +1,10 @@
-"""Factors on a Brax model's values, with the constants that MuJoCo derives from those values."""
+"""Scales a Brax model's masses, friction and so on, along with the constants that MuJoCo derives from them."""
 
 import copy
 import math
 import operator
 from collections.abc import Mapping
-from typing import Any
+from types import ModuleType
 
 import jax
 import jax.numpy as jnp
@@ -13,6 +13,7 @@ import numpy as np
 from brax.base import System as Model
 
 from dpr.errors import InputError
+from dpr.types import Array
 
 # A Brax model holds each value twice, in MuJoCo's fields and in its own. Both are scaled on every back end, because an
 # environment may read either: the humanoid's observation takes Brax's inertias and gears even under MJX.
@@ -32,10 +33,11 @@ MassSeries = Mapping[str, np.ndarray]
 
 
 def fit_mass_series(model: mujoco.MjModel) -> MassSeries:
-    """Ask MuJoCo how its derived constants change with the mass factor, which is traced and so cannot be passed to it.
+    """Fit MuJoCo's derived constants as functions of the mass factor.
 
-    They are not simply proportional to the factor or its inverse, since armature is in the mass matrix and does not
-    scale. Their logarithms are smooth in that of the factor, so a Chebyshev series reproduces them.
+    The factor is traced, so MuJoCo cannot compute them during a run. They are not simply proportional to the factor or
+    its inverse, since armature is in the mass matrix and does not scale. Their logarithms are smooth in that of the
+    factor, so a Chebyshev series reproduces them.
     """
     scratch, data = copy.deepcopy(model), mujoco.MjData(model)
 
@@ -54,7 +56,7 @@ def fit_mass_series(model: mujoco.MjModel) -> MassSeries:
     }
 
 
-def _chebyshev(xp: Any, x: Any) -> Any:
+def _chebyshev(xp: ModuleType, x: Array) -> Array:
     """T_n(x) - T_n(0) for n from 1, up to sign. In this form it is exactly 0 at 0, and rounds little nearby."""
     orders = np.arange(1, _DEGREE + 1)
     angles = orders * xp.arcsin(x)

@@ -2,7 +2,7 @@
 
 import copy
 import math
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -17,13 +17,14 @@ from brax.envs.wrappers.training import (
 )
 
 from dpr.errors import InputError
+from dpr.types import PyTree
 
-# `EvalWrapper` only keeps accounts, and an `EpisodeWrapper` matters only for its `action_repeat`.
+# `EvalWrapper` only collects metrics, and an `EpisodeWrapper` matters only for its `action_repeat`.
 _FOR_TRAINING = (AutoResetWrapper, EpisodeWrapper, EvalWrapper, VmapWrapper)
 
 
 class Stack(NamedTuple):
-    """An environment taken apart."""
+    """An environment split into its robot and its wrappers."""
 
     robot: PipelineEnv
     wrappers: tuple[Wrapper, ...]  # those that are kept, innermost first
@@ -43,8 +44,8 @@ class Stack(NamedTuple):
         return environment
 
 
-def take_apart(environment: Any) -> Stack:
-    """Keep the user's own wrappers and `action_repeat`, leave out the rest of training's, and refuse any other."""
+def unwrap(environment: Environment) -> Stack:
+    """Keep the user's own wrappers and `action_repeat`, drop Brax's other training wrappers, and refuse the rest."""
     kept: list[Wrapper] = []
     hold = 1
     while isinstance(environment, Wrapper):
@@ -80,9 +81,10 @@ class _Endless(Wrapper):
 
 
 class _Checked(Wrapper):
-    """A user's wrapper, which must step the given robot once and pass on the physics that results.
+    """Checks that a user's wrapper steps the given robot once, and returns the physics state that results.
 
-    Otherwise it may hide a fall by resetting, take more time than `dt`, or step a robot that the box has not changed.
+    A wrapper that does not could hide a fall by resetting, advance by more than `dt`, or step a robot that lacks the
+    box's factors.
     """
 
     def reset(self, rng: jax.Array) -> State:
@@ -113,13 +115,13 @@ class _Checked(Wrapper):
 
 
 class _Recorder(Wrapper):
-    """Notes what is asked of an environment while one call is traced."""
+    """Records the resets and steps of an environment while one call is traced."""
 
     def __init__(self, env: Environment) -> None:
         super().__init__(env)
         self.num_resets = 0
-        self.models: list[Any] = []
-        self.results: list[Any] = []
+        self.models: list[PyTree] = []
+        self.results: list[PyTree] = []
 
     def reset(self, rng: jax.Array) -> State:
         self.num_resets += 1
@@ -132,5 +134,5 @@ class _Recorder(Wrapper):
         return state
 
 
-def _identities(tree: Any) -> list[int]:
+def _identities(tree: PyTree) -> list[int]:
     return [id(leaf) for leaf in jax.tree.leaves(tree)]

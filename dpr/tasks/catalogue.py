@@ -4,12 +4,13 @@ import functools
 import math
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from dpr.errors import unknown_name
 from dpr.policy.files import load_policy
 from dpr.policy.policy import Policy
 from dpr.problem import Box, Problem, System
+from dpr.problem.conditions import Numbers
 from dpr.tasks import classic
 from dpr.tasks.brax import from_brax
 from dpr.tasks.cruise import cruise
@@ -18,15 +19,29 @@ POLICIES = Path(__file__).parent / "policies"
 
 
 class Task(NamedTuple):
+    """A built-in problem and its policy.
+
+    Attributes:
+        problem: The problem. Its box is wider than the one that the policy was trained on.
+        policy: The shipped policy, or None for `hopper`, which has none.
+
+    Example:
+        >>> import dpr
+        >>> dpr.tasks.load("cruise").problem.box.labels
+        ['gap', 'speed', 'lead_speed', 'braking', 'lag']
+    """
+
     problem: Problem
     policy: Policy | None
 
 
 class Recipe(NamedTuple):
+    """How to build a task. The system is built on demand, because Brax is slow to import."""
+
     system: Callable[[], System]
     spec: str
-    nominal: dict[str, Any]  # the bounds that the shipped policy was trained on
-    wider: dict[str, Any]  # the bounds that the task changes or adds
+    nominal: dict[str, Numbers]  # the bounds that the shipped policy was trained on
+    wider: dict[str, Numbers]  # the bounds that the task changes or adds
 
 
 _CART_START = dict.fromkeys(["x", "v", "theta", "omega"], (-0.05, 0.05))
@@ -76,11 +91,25 @@ RECIPES = {
     ),
 }
 NAMES = tuple(RECIPES)
+"""The names that `load` takes."""
 
 
 @functools.cache
 def load(name: str) -> Task:
-    """A built-in problem and its shipped policy. `hopper` ships none."""
+    """Load a built-in task.
+
+    Args:
+        name: One of `NAMES`: "cruise", "pendulum", "cartpole", "mountain_car", "inverted_pendulum" or "hopper".
+
+    Returns:
+        The problem and its shipped policy, as a pair.
+
+    Example:
+        >>> import dpr
+        >>> problem, policy = dpr.tasks.load("cruise")
+        >>> problem.system.horizon
+        32
+    """
     if name not in RECIPES:
         raise unknown_name("task", name, RECIPES)
     recipe, file = RECIPES[name], POLICIES / f"{name}.onnx"

@@ -34,5 +34,5 @@ def _reward(state: Env, action: jax.Array, _: Env) -> jax.Array:
 cruise = System(_init, _step, dict, DT, 32, _observe, _reward)
 """Conditions: `gap` (m), `speed` and `lead_speed` (m/s), the lead's `braking` (m/s²) down to 8 m/s, and `lag` (s).
 
-The task is to keep a gap of 5 m plus 0.7 s, in comfort.
+The reward is for keeping a gap of 5 m plus the distance driven in 0.7 s, with small accelerations.
 """
