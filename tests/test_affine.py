@@ -17,29 +17,12 @@ from dpr.verification.interpreter import Interpreter
 MATRIX = np.array([[1.5, -2.0, 0.25], [0.5, 3.0, -1.0], [-0.75, 0.5, 2.0]], np.float32)
 SMOOTH = "sqrt exp expm1 log log1p tanh arctan arcsin arccos sinh cosh arcsinh sin cos tan"
 UNARY = f"{SMOOTH} abs square exp2 log2 floor ceil round sign negative reciprocal"
+BINARY = "add subtract multiply divide maximum minimum power arctan2 hypot remainder greater less_equal equal not_equal"
 PROGRAMS = {
     **{name: getattr(jnp, name) for name in UNARY.split()},
     **{name: getattr(jax.nn, name) for name in ["relu", "sigmoid", "softplus", "silu", "elu", "softmax", "hard_tanh"]},
     **{f"power {n}": (lambda x, n=n: x**n) for n in (-3, -2, 0, 1, 3, 4, 0.25, 1.5, -0.5, 2.0)},
-    **{
-        name: (lambda x, name=name: getattr(jnp, name)(x, x[::-1] / 2))
-        for name in [
-            "add",
-            "subtract",
-            "multiply",
-            "divide",
-            "maximum",
-            "minimum",
-            "power",
-            "arctan2",
-            "hypot",
-            "remainder",
-            "greater",
-            "less_equal",
-            "equal",
-            "not_equal",
-        ]
-    },
+    **{name: (lambda x, name=name: getattr(jnp, name)(x, x[::-1] / 2)) for name in BINARY.split()},
     **{
         name: getattr(jnp, name)
         for name in ["sum", "cumsum", "prod", "max", "min", "argmax", "argmin", "isfinite", "isnan"]
@@ -90,8 +73,8 @@ def interpret(function, rows, radius, dtype=np.float32):
         traced = jax.make_jaxpr(function)(jnp.zeros(3))
 
     def one(rows, radius):
-        result = affine.lift(Interpreter(3, names_errors=True)(traced, affine.settle(Form(rows, radius)))[0])
-        return affine.widen(affine.forget(result, 3), 3), result.bounds
+        result = affine.lift(Interpreter(3, names_errors=True)(traced, affine.renew_reserve(Form(rows, radius)))[0])
+        return affine.widen(affine.absorb_symbols(result, 3), 3), result.bounds
 
     with jax.enable_x64(True):
         return jax.device_get(jax.jit(jax.vmap(one), compiler_options=compiler.options())(rows, radius))
@@ -152,25 +135,7 @@ def test_the_programs_cover_every_rule_that_rounds():
 @pytest.mark.parametrize("seed", range(8))
 def test_random_programs_are_sound(seed):
     rng = np.random.default_rng(seed)
-    names = [
-        *[
-            "abs",
-            "square",
-            "tanh",
-            "sin",
-            "cos",
-            "relu",
-            "sigmoid",
-            "exp",
-            "multiply",
-            "maximum",
-            "hypot",
-            "where",
-            "matrix",
-            "network",
-            "cond",
-        ]
-    ]
+    names = "abs square tanh sin cos relu sigmoid exp multiply maximum hypot where matrix network cond".split()
     steps = [
         (PROGRAMS[rng.choice(names)], rng.integers(i + 1, size=2), float(rng.choice([-1, 0.5, 2]))) for i in range(6)
     ]
@@ -187,7 +152,7 @@ def test_random_programs_are_sound(seed):
 @pytest.mark.parametrize("fault", ["tangent", "product"])
 def test_an_unsound_rule_is_caught(fault, monkeypatch):
     if fault == "tangent":
-        monkeypatch.setitem(functions.CURVES, "tanh", functions.CURVES["tanh"]._replace(touching=lambda s: []))
+        monkeypatch.setitem(functions.CURVES, "tanh", functions.CURVES["tanh"]._replace(tangent_points=lambda s: []))
     else:
         linear = primitives.RULES["mul"]._replace(apply=lambda eqn, x, y: affine.combine([(affine.lift(y).centre, x)]))
         monkeypatch.setitem(primitives.RULES, "mul", linear)
@@ -235,7 +200,7 @@ def test_reduction_keeps_the_whole_set_and_little_more():
     rows, radius = rng.normal(size=(40, 3)) * 0.8 ** np.arange(40)[:, None] * [1e-6, 1, 1e6], np.array([1e-9, 0, 1e3])
     with jax.enable_x64(True):
         (state,), _ = jax.device_get(
-            jax.jit(lambda r, e: reduction.reduce([affine.settle(Form(r, e))], [], 2, 20))(rows, radius)
+            jax.jit(lambda r, e: reduction.reduce([affine.renew_reserve(Form(r, e))], [], 2, 20))(rows, radius)
         )
     directions = rng.normal(size=(3, 500)) / np.array([1e-6, 1, 1e6])[:, None]
     before, after = (

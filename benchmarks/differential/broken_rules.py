@@ -65,19 +65,19 @@ def _without_cross_term(right, eqn, x, y):
         return right(eqn, x, y)
     a, b = affine.align(x, y)
     offset = -a.centre * b.centre
-    return rounding.product(affine.combine([(b.centre, a), (a.centre, b)], offset, offset), x, y, _dtype(eqn))
+    return rounding.product(affine.combine([(b.centre, a), (a.centre, b)], (offset, offset)), x, y, _dtype(eqn))
 
 
 def _floored(right, eqn, x, y):
     if is_float(_dtype(eqn)):
         return right(eqn, x, y)
     corners = jnp.stack(jnp.broadcast_arrays(*(a // b for a in lift(x).bounds for b in lift(y).bounds)))
-    return affine.spoil(affine.interval(corners.min(0), corners.max(0)), jnp.isfinite(right(eqn, x, y).radius))
+    return affine.unknown_unless(affine.interval(corners.min(0), corners.max(0)), jnp.isfinite(right(eqn, x, y).radius))
 
 
 def _never_overflows(right, form, dtype):
     result = right(form, dtype)
-    radius = affine.settle(form).radius + 4 * affine.floor_of(dtype) if is_float(dtype) else result.radius
+    radius = affine.renew_reserve(form).radius + 4 * affine.flush_limit(dtype) if is_float(dtype) else result.radius
     return result.replace(radius=radius)
 
 
@@ -96,7 +96,7 @@ def _any_update():
 
 def _one_tangent():
     curve = CURVES["tanh"]
-    return mock.patch.dict(CURVES, tanh=curve._replace(touching=lambda slope: curve.touching(slope)[:1]))
+    return mock.patch.dict(CURVES, tanh=curve._replace(tangent_points=lambda slope: curve.tangent_points(slope)[:1]))
 
 
 FAULTS = {
@@ -105,8 +105,8 @@ FAULTS = {
     "products are not regrouped": _function("mul div", rounding, "regrouped", lambda right, form, *_: form),
     "functions are correctly rounded": _function("tanh", rounding, "tolerance", lambda _, dtype: rounding.unit(dtype)),
     "a cast to bfloat16 is exact": _rule("convert_element_type", _exact_bfloat16),
-    "nothing overflows": _function("mul exp", affine, "within", _never_overflows),
-    "bytes do not wrap around": _function("add sub mul", affine, "within", _never_wraps),
+    "nothing overflows": _function("mul exp", affine, "fit_to_type", _never_overflows),
+    "bytes do not wrap around": _function("add sub mul", affine, "fit_to_type", _never_wraps),
     "tanh misses a tangent": Fault({"tanh"}, _one_tangent),
     "a product has no cross term": _rule("mul", _without_cross_term),
     "integer division rounds down": _rule("div", _floored),

@@ -3,7 +3,7 @@
 The prover's own rounding. XLA reorders and fuses arithmetic, so directed rounding cannot be used. Instead every
 radius holds a reserve of SLACK times its form's size, on top of the true error. Linear maps carry that reserve
 along exactly as they carry the size, and each spends about 2⁻⁵² of it. A rule applies only a few of them before
-`within` puts in a new reserve. The rounding of the run that is being bounded is the subject of `rounding.py`.
+`fit_to_type` puts in a new reserve. The rounding of the run that is being bounded is the subject of `rounding.py`.
 
 A radius of NaN means that the value may be anything, NaN and infinity included.
 """
@@ -13,29 +13,35 @@ from __future__ import annotations
 import dataclasses
 import functools
 from collections.abc import Sequence
-from typing import Any
+from typing import TypeAlias
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.typing import DTypeLike
 
-SLACK = 2.0**-40
+from dpr.types import Array, Scalar
+from dpr.verification.types import Aval, Bounds, DType
+
+SLACK = 2.0**-40  # the reserve, relative to a form's size: room for about 4,000 roundings in float64
 LARGEST_WHOLE = 2.0**52  # up to which float64 adds whole numbers exactly
-
-Bounds = tuple[jax.Array, jax.Array]
+_FLOAT64_RANGE = 1e150  # sizes stay between its reciprocal and itself, so that the product of two fits in float64
 
 
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(eq=False)
 class Form:
-    """Symbols are numbered alike in all forms; a form with fewer rows does not depend on the later ones."""
+    """An array of affine forms. The K symbols are numbered alike in all forms, which is how values stay correlated.
+
+    A form with fewer rows does not depend on the later symbols. `rounding.py` explains the last three fields.
+    """
 
     rows: jax.Array  # [1 + K, ...] the centre, then a generator for each symbol
-    radius: jax.Array  # [...] error that is shared with nothing
-    limits: Bounds | None = None  # a range known apart from the form, as after a clip
+    radius: jax.Array  # [...] error that is independent of every symbol and of every other radius
+    limits: Bounds | None = None  # an interval that also holds the values, and may be tighter, as after a clip
     mass: jax.Array | None = None  # [...] at least `extent`, and at least the summed sizes of a sum's terms
-    terms: jax.Array | None = None  # [...] beside `limits`: the mass of a sum that XLA may regroup, or else 0
-    growth: jax.Array | None = None  # [...] the largest part of a product that XLA may regroup, or else 0
+    terms: jax.Array | None = None  # [...] the mass of a sum that XLA may regroup, or else 0; kept only with `limits`
+    growth: jax.Array | None = None  # [...] the largest partial product of a product that XLA may regroup, or else 0
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -48,7 +54,7 @@ class Form:
     @property
     def spread(self) -> jax.Array:
         """The farthest that a value can be from the centre."""
-        return total(jnp.abs(self.rows[1:])) + self.radius
+        return sum_rows(jnp.abs(self.rows[1:])) + self.radius
 
     @property
     def extent(self) -> jax.Array:
@@ -61,43 +67,53 @@ class Form:
         return self.extent if self.mass is None else self.mass
 
     @property
-    def hidden(self) -> jax.Array | None:
-        """`terms`, or the most that it can be if it was not kept."""
+    def terms_bound(self) -> jax.Array | None:
+        """`terms`, or an upper bound on it if the form has no limits and so did not keep it."""
         return self.size if self.limits is None else self.terms
 
-    def replace(self, **changes: Any) -> Form:
-        return dataclasses.replace(self, **changes)
+    replace = dataclasses.replace
 
     @property
     def bounds(self) -> Bounds:
+        """The range of the form, cut to its limits. A NaN in the form stays in the result."""
         centre, spread = self.centre, self.spread
         low, high = centre - spread, centre + spread
         if self.limits is None:
             return low, high
-        return jnp.where(self.limits[0] > low, self.limits[0], low), jnp.where(
-            self.limits[1] < high, self.limits[1], high
-        )
+        least, most = self.limits
+        return jnp.where(least > low, least, low), jnp.where(most < high, most, high)
 
 
-def total(rows: jax.Array) -> jax.Array:
+Operand: TypeAlias = Form | Array | float  # anything but a form is known exactly
+
+
+def sum_rows(rows: jax.Array) -> jax.Array:
     """The sum over symbols. Its rounding is within the reserve for up to 1,024 rows, and is added beyond."""
     return rows.sum(0) if len(rows) <= 1024 else rows.sum(0) * (1 + len(rows) * 2.0**-52)
 
 
-def is_float(dtype: Any) -> bool:
+def is_float(dtype: DTypeLike) -> bool:
     return jnp.issubdtype(dtype, jnp.floating)
 
 
-def exact(value: Any) -> Form:
-    """A known value. A whole number that float64 may not hold is unknown."""
+def lift(value: Operand) -> Form:
+    """The operand as a form. An integer that float64 may not hold exactly becomes unknown."""
+    if isinstance(value, Form):
+        return value
     dtype, value = jnp.result_type(value), jnp.asarray(value).astype(jnp.float64)
     size = jnp.abs(value)
     form = Form(value[None], SLACK * size, (value, value), size)
-    return spoil(form, size <= LARGEST_WHOLE) if dtype in (np.int64, np.uint64) else form
+    return unknown_unless(form, size <= LARGEST_WHOLE) if dtype in (np.int64, np.uint64) else form
 
 
-def lift(value: Any) -> Form:
-    return value if isinstance(value, Form) else exact(value)
+def hull(values: Sequence[jax.Array]) -> Bounds:
+    """The least and the greatest of several arrays, element by element."""
+    return functools.reduce(jnp.minimum, values), functools.reduce(jnp.maximum, values)
+
+
+def or_zeros(part: jax.Array | None, shape: tuple[int, ...]) -> jax.Array:
+    """An optional field of a form, as an array."""
+    return jnp.zeros(shape) if part is None else part
 
 
 def interval(low: jax.Array, high: jax.Array) -> Form:
@@ -120,14 +136,14 @@ def widen(form: Form, count: int, shape: tuple[int, ...] | None = None) -> Form:
         rows = jnp.where(_is_first(count, len(shape)), rows, 0)
     else:
         rows = jnp.pad(rows, [(0, count - len(rows))] + [(0, 0)] * len(shape))
-    rest = form.replace(rows=None)
+    rest = form.replace(rows=None)  # type: ignore[arg-type]
     if shape != form.shape:
         rest = jax.tree.map(lambda x: jnp.broadcast_to(x, shape), rest)
     return rest.replace(rows=jnp.broadcast_to(rows, (count, *shape)))
 
 
-def align(*values: Any) -> list[Form]:
-    """Forms of one shape with the same rows."""
+def align(*values: Operand) -> list[Form]:
+    """The operands as forms with the same shape and the same number of rows."""
     forms = [lift(value) for value in values]
     count, shape = max(len(form.rows) for form in forms), np.broadcast_shapes(*(form.shape for form in forms))
     return [widen(form, count, shape) for form in forms]
@@ -137,12 +153,13 @@ def _is_first(count: int, ndim: int) -> jax.Array:
     return jax.lax.broadcasted_iota(jnp.int32, (count, *[1] * ndim), 0) == 0
 
 
-def combine(terms: Sequence[tuple[Any, Form]], low: Any = None, high: Any = None) -> Form:
-    """Σ weight · form + [low, high], for aligned forms. The interval must allow for its own rounding."""
+def combine(terms: Sequence[tuple[Scalar, Form]], offset: Bounds | None = None) -> Form:
+    """Σ weight · form + offset, for aligned forms. The offset's bounds must already allow for their own rounding."""
     rows = functools.reduce(jnp.add, [form.rows * jnp.asarray(weight)[None] for weight, form in terms])
     radius = functools.reduce(jnp.add, [form.radius * jnp.abs(weight) for weight, form in terms])
-    if low is None:
+    if offset is None:
         return Form(rows, radius)
+    low, high = offset
     rows += jnp.where(_is_first(len(rows), rows.ndim - 1), ((low + high) / 2)[None], 0)
     return Form(rows, radius + (high - low) / 2 + SLACK * (jnp.abs(low) + jnp.abs(high)))
 
@@ -151,39 +168,47 @@ def reserve(form: Form) -> jax.Array:
     return SLACK * form.size
 
 
-def settle(form: Form) -> Form:
-    """Renew the reserve for rounding."""
+def renew_reserve(form: Form) -> Form:
+    """The form with a new reserve for the prover's rounding."""
     return form.replace(radius=form.radius + reserve(form))
 
 
-def outward(low: jax.Array, high: jax.Array, share: Any = SLACK) -> Bounds:
+def outward(low: jax.Array, high: jax.Array, share: Scalar = SLACK) -> Bounds:
     """Bounds that allow for a relative error, by default that of the prover's rounding. Zero stays zero."""
     return low - share * jnp.abs(low), high + share * jnp.abs(high)
 
 
-def floor_of(dtype: Any) -> float:
+def flush_limit(dtype: DType) -> float:
     """Below this size a value may be flushed to zero. In float64 it is raised, so that no product underflows."""
-    return max(float(jnp.finfo(dtype).tiny), 1e-150)
+    return max(float(jnp.finfo(dtype).tiny), 1 / _FLOAT64_RANGE)
 
 
-def within(form: Form, dtype: Any) -> Form:
-    """The form of a result of this type, which can underflow, overflow or wrap around. It has a new reserve."""
+def largest(dtype: DType) -> float:
+    """The largest number of a floating-point type. In float64 it is lowered, so that no product overflows."""
+    return min(float(jnp.finfo(dtype).max), _FLOAT64_RANGE)
+
+
+def fit_to_type(form: Form, dtype: DType) -> Form:
+    """Widen a result to cover its type's underflow, overflow or wrap-around, and give it a new reserve."""
     if not is_float(dtype):
         return _wrapped(form, dtype)
-    tiny, limits, size = floor_of(dtype), form.limits, form.size
+    tiny, limits, size = flush_limit(dtype), form.limits, form.size
     # Below a quarter of the largest number, a sum of two such values is finite and a reciprocal is not flushed.
-    fits = size < min(float(jnp.finfo(dtype).max), 1e150) / 4
+    fits = size < largest(dtype) / 4
     if limits is not None:
         low, high = limits
-        limits = (
-            jnp.where(jnp.abs(low) < tiny, jnp.where(low < 0, -tiny, 0), low),
-            jnp.where(jnp.abs(high) < tiny, jnp.where(high > 0, tiny, 0), high),
-        )
+        low = jnp.where(jnp.abs(low) < tiny, jnp.where(low < 0, -tiny, 0), low)
+        limits = low, jnp.where(jnp.abs(high) < tiny, jnp.where(high > 0, tiny, 0), high)
     radius = jnp.where(fits, form.radius + SLACK * size + 4 * tiny, jnp.nan)
     return form.replace(radius=radius, limits=limits, mass=size)
 
 
-def _wrapped(form: Form, dtype: Any) -> Form:
+def as_result(form: Form, aval: Aval) -> Form:
+    """A rule's result, broadcast and fitted to the type that the program declares for it."""
+    return fit_to_type(widen(form, len(form.rows), aval.shape), aval.dtype)
+
+
+def _wrapped(form: Form, dtype: DType) -> Form:
     """The whole numbers in the form, modulo the type's range."""
     low, high = form.bounds
     low, high = jnp.ceil(low), jnp.floor(high)
@@ -198,8 +223,8 @@ def _wrapped(form: Form, dtype: Any) -> Form:
     return interval(jnp.where(fits, low, least), jnp.where(fits, high, most))
 
 
-def spoil(form: Form, is_valid: Any) -> Form:
-    """Unknown wherever `is_valid` is false."""
+def unknown_unless(form: Form, is_valid: jax.Array | bool) -> Form:
+    """The form, made unknown wherever `is_valid` is false."""
     return form.replace(radius=jnp.where(jnp.broadcast_to(is_valid, form.shape), form.radius, jnp.nan))
 
 
@@ -209,6 +234,6 @@ def name_errors(form: Form, count: int) -> Form:
     return form.replace(rows=jnp.concatenate([widen(form, count).rows, named]), radius=reserve(form))
 
 
-def forget(form: Form, count: int) -> Form:
+def absorb_symbols(form: Form, count: int) -> Form:
     """Move the symbols after the first `count` rows into the radius."""
-    return form.replace(rows=form.rows[:count], radius=form.radius + total(jnp.abs(form.rows[count:])))
+    return form.replace(rows=form.rows[:count], radius=form.radius + sum_rows(jnp.abs(form.rows[count:])))

@@ -8,6 +8,8 @@ NARROWEST = 2.0**-44  # halving stays exact in float64, and far below what float
 
 
 class Cells(NamedTuple):
+    """B boxes inside the unit cube of D dimensions."""
+
     low: np.ndarray  # [B, D]
     high: np.ndarray  # [B, D]
 
@@ -29,20 +31,21 @@ class Cells(NamedTuple):
         low, high = [self.low, np.where(is_cut, middle, self.low)], [np.where(is_cut, middle, self.high), self.high]
         return Cells(np.concatenate(low), np.concatenate(high))
 
-    def split(self, blame: np.ndarray, is_free: np.ndarray) -> tuple["Cells", "Cells"]:
-        """Cut each cell along the coordinate most to `blame` [B, D]. Also returns those that are too small to cut.
+    def split(self, influence: np.ndarray, is_free: np.ndarray) -> tuple["Cells", "Cells"]:
+        """Cut each cell in two. Returns the halves, and the cells that are too small to cut.
 
-        Blame sees linear effects only, so length counts too, and a very long side is cut whatever its blame.
+        `influence` [B, D] estimates how much each coordinate loosens the bound. It measures only linear effects,
+        so a side's length counts too, and a very long side is cut whatever its influence.
         """
         widths = self.high - self.low
         can_cut, lengths = (widths > NARROWEST) & is_free, widths / widths.min(1, keepdims=True)
-        shares = blame / np.maximum(blame.sum(1, keepdims=True), 1e-300)
+        shares = influence / np.maximum(influence.sum(1, keepdims=True), 1e-300)
         axes = np.where(can_cut, shares * lengths**0.5 + lengths / 256, -1).argmax(1)
         return self.take(can_cut.any(1)).halves(axes[can_cut.any(1)]), self.take(~can_cut.any(1))
 
 
 def partition(hints: Cells, is_free: np.ndarray) -> Cells:
-    """Bisect the cube the way that led to `hints`. Whatever they are, the result covers the cube exactly."""
+    """Repeat the cuts that gave `hints`, an earlier proof's cells. The result always covers the cube exactly."""
     pending, leaves = [(Cells.whole(len(is_free)), hints)], []
     while pending:
         cell, inside = pending.pop()

@@ -1,38 +1,42 @@
-"""What follows from assuming that a truth value is true, or false, for the values that were computed around it.
+"""Narrowing bounds under the assumption that a Boolean, such as `done`, is true or is false.
 
-A range is demanded of the truth value and passed back to its operands, through logic, comparisons and operations
-that do not round. Whatever depends on a value that was narrowed is then bounded again.
+This is constraint propagation. A backward pass carries the assumed range from the Boolean to its operands, through
+logic, comparisons and operations that do not round. A forward pass then bounds again all that depends on them.
 
-XLA may compute one expression twice with two results, for example once with a fused multiply-add. What a comparison
-saw of one says nothing of the other. So only a value that is *determined*, the same in every evaluation, is narrowed:
-one in memory, or the result of exact operations and at most one float32 or float64 addition on such values.
+XLA may compute one expression twice with two results, for example once with a fused multiply-add. A comparison of
+one result then says nothing about the other. So a value is narrowed only if it is *determined*, that is, the same
+in every evaluation. That holds for a value in memory, and for the result of exact operations and at most one
+float32 or float64 addition on such values.
 """
 
 import functools
 from collections.abc import Hashable, Iterable, Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
+from dpr.types import PyTree, Scalar
 from dpr.verification import affine
-from dpr.verification.affine import Bounds, Form, is_float
-from dpr.verification.arithmetic import ends
+from dpr.verification.affine import Form, is_float
 from dpr.verification.interpreter import Entry
-from dpr.verification.values import is_concrete, map_forms
+from dpr.verification.types import Bounds, DType, as_function, operand_type, result_type
+from dpr.verification.values import Value, bounds, is_concrete, map_forms
 
-_STORED, _SUM, _LOOSE = range(3)  # how a value came about; all but the last are determined
+# A value's origin: it is as good as stored, it has passed one addition, or it is not determined.
+_STORED, _SUM, _UNDETERMINED = range(3)
 _SELECTIONS = {"slice", "squeeze", "reshape", "broadcast_in_dim", "transpose", "rev", "concatenate", "stack", "split"}
 _SELECTIONS |= {"unstack", "dynamic_slice", "gather"}
 _EXACT = {"neg", "max", "min", "clamp", "reduce_max", "reduce_min", "select_n", *_SELECTIONS}
-_FAR = -jnp.inf, jnp.inf
-_ORDERS = {"ge": (0, False), "gt": (0, True), "le": (1, False), "lt": (1, True)}  # the larger operand; is it strict?
+_ORDERS = {"ge": (0, False), "gt": (0, True), "le": (1, False), "lt": (1, True)}  # (the larger operand, is it strict)
+
+Constraint = tuple[Value, Scalar, Scalar]  # a value, and the least and the most that it can be
 
 
 class _Name(NamedTuple):
-    """A determined value, up to its sign, however it was written: x - 1 is -(1 + -x)."""
+    """Identifies a determined value, however it was written. x - 1 and 1 - x have the same key and opposite signs."""
 
     key: Hashable
     sign: int = 1
@@ -45,14 +49,15 @@ _ZERO = _Name(("number", 0))
 
 
 class Facts:
-    """The operations on an interpreter's tape. `stored` lists those of its inputs that are in memory."""
+    """Narrows the values on an interpreter's tape. `stored` lists those of its inputs that are in memory."""
 
-    def __init__(self, tape: Iterable[Entry], stored: Sequence[Any]) -> None:
+    def __init__(self, tape: Iterable[Entry], stored: Sequence[Value]) -> None:
         self._tape = list(tape)
         self._sources = {id(x): entry for entry in self._tape for x in entry.results}
         self._origins = dict.fromkeys(map(id, stored), _STORED)
         self._names: dict[int, _Name] = {}
         self._leading: dict[Hashable, Hashable] = {}
+        self._ranges: dict[Hashable, Bounds] = {}  # under the present assumption, by the key of a value's name
         for entry in self._tape:
             for position, x in enumerate(entry.results):
                 self._origins[id(x)], self._names[id(x)] = self._describe(entry, position)
@@ -63,100 +68,109 @@ class Facts:
         leading = a if self._leading.setdefault(pair, a.key) == a.key else b
         return _Name((pair, a.sign * b.sign), leading.sign)
 
-    def _origin(self, value: Any) -> int:
-        return self._origins.get(id(value), _LOOSE) if isinstance(value, Form) else _STORED
+    def _origin(self, value: Value) -> int:
+        return self._origins.get(id(value), _UNDETERMINED) if isinstance(value, Form) else _STORED
 
-    def _name(self, value: Any) -> _Name:
+    def _is_determined_form(self, value: Value) -> bool:
+        return isinstance(value, Form) and self._origin(value) != _UNDETERMINED
+
+    def _name(self, value: Value) -> _Name:
         if is_concrete(value) and np.ndim(value) == 0:
             return _Name(("number", abs(np.asarray(value).item())), -1 if value < 0 else 1)
         return self._names.get(id(value), _Name(id(value)))
 
     def _describe(self, entry: Entry, position: int) -> tuple[int, _Name]:
-        name, result = entry.name, entry.results[position]
+        """The origin and the name of one of an operation's results."""
+        eqn, result = entry.eqn, entry.results[position]
+        name, dtype = eqn.primitive.name, result_type(eqn)
         own = _Name(id(result))
         if not isinstance(result, Form):
             return _STORED, own
-        origin, names = max(map(self._origin, entry.args), default=_LOOSE), list(map(self._name, entry.args))
-        if name == "store":
-            return _STORED, own if origin == _LOOSE else names[0]
-        dtype = entry.step.eqn.outvars[0].aval.dtype
-        if origin == _LOOSE:
-            return _LOOSE, own
+        origin, names = max(map(self._origin, entry.args), default=_UNDETERMINED), list(map(self._name, entry.args))
+        if name == "in_memory":
+            return _STORED, own if origin == _UNDETERMINED else names[0]
+        if origin == _UNDETERMINED:
+            return _UNDETERMINED, own
         if name in ("add", "sub"):
             a, b = names[0], names[1] if name == "add" else -names[1]
-            # In these types `affine.within` flushes the smallest numbers, so x - 0 would lose the fact that x > 0.
+            # In these types `affine.fit_to_type` flushes the smallest numbers, so x - 0 would lose the fact that x > 0.
             if dtype in (np.float16, np.float64) and _ZERO in names:
                 return origin, a if names[1] == _ZERO else b
             if origin == _STORED and dtype in (np.float32, np.float64):
                 return _SUM, self._sum_of(a, b)
         if name in ("neg", "abs") and is_float(dtype):
             return (origin, -names[0]) if name == "neg" else (_STORED, _Name(("abs", names[0].key)))
-        own = _Name((entry.step, position, *names))
-        is_from_flag = name == "convert_element_type" and entry.step.eqn.invars[0].aval.dtype == bool
+        own = _Name((entry.operation, position, *names))
+        is_from_flag = name == "convert_element_type" and operand_type(eqn) == bool
         if is_from_flag or dtype == bool:
             return _STORED, own
-        is_whole = not any(is_float(var.aval.dtype) for var in [*entry.step.eqn.invars, *entry.step.eqn.outvars])
-        return origin if name in _EXACT or is_whole else _LOOSE, own
+        is_whole = not any(is_float(var.aval.dtype) for var in [*eqn.invars, *eqn.outvars])
+        return origin if name in _EXACT or is_whole else _UNDETERMINED, own
 
-    def assuming(self, flag: Any, truth: bool, tree: Any) -> Any:
+    def assuming(self, flag: Value, truth: bool, tree: PyTree) -> PyTree:
         """The values in `tree`, for the runs in which `flag` has this truth value."""
-        ranges: dict[Hashable, Bounds] = {}
-        self._demand(ranges, flag, jnp.asarray(float(truth)), jnp.asarray(float(truth)), True)
-        new: dict[int, Form] = {}
+        self._ranges = {}
+        self._constrain(flag, float(truth), float(truth), True)
+        new: dict[int, Value] = {}
         for entry in self._tape:
             results = entry.results
             if any(id(arg) in new for arg in entry.args):
-                results = entry.step(*(new.get(id(arg), arg) for arg in entry.args))
+                results = entry.operation(*(new.get(id(arg), arg) for arg in entry.args))
             for old, result in zip(entry.results, results, strict=True):
-                if isinstance(old, Form) and self._origin(old) != _LOOSE and (name := self._name(old)).key in ranges:
-                    result = _narrowed(result, *_signed(name.sign, *ranges[name.key]))
+                if self._is_determined_form(old) and (name := self._name(old)).key in self._ranges:
+                    result = _narrowed(result, *_signed(name.sign, *self._ranges[name.key]))
                 if result is not old:
                     new[id(old)] = result
         return map_forms(lambda form: new.get(id(form), form), tree)
 
-    def _demand(self, ranges: dict[Hashable, Bounds], value: Any, low: Any, high: Any, is_kept: bool) -> None:
-        """Some evaluation of `value` lies in this range. Without `is_kept`, that only leads on to truth values."""
+    def _constrain(self, value: Value, low: Scalar, high: Scalar, is_kept: bool) -> None:
+        """Propagate backwards the fact that some evaluation of `value` lies in this range.
+
+        Without `is_kept` the range is not recorded, and is only passed on in search of further Booleans.
+        """
         if not isinstance(value, Form) or id(value) not in self._sources:
             return
-        low, high = _onto(value.shape, low, high)
-        may_be_nan = jnp.isnan(value.radius)  # a comparison with NaN is false, whatever the NaN was computed from
-        low, high = jnp.where(may_be_nan, -jnp.inf, low), jnp.where(may_be_nan, jnp.inf, high)
-        if is_kept and self._origin(value) != _LOOSE:
-            _record(ranges, self._name(value), low, high)
+        # A comparison with NaN is false whatever the NaN was computed from, so a value that may be NaN tells nothing.
+        low, high = _only_where(~jnp.isnan(value.radius), *_onto(value.shape, low, high))
+        if is_kept and self._is_determined_form(value):
+            self._record(self._name(value), low, high)
         entry = self._sources[id(value)]
-        name, args = entry.name, entry.args
+        name, args = entry.eqn.primitive.name, entry.args
         if name in _ORDERS:
             larger, is_strict = _ORDERS[name]
-            x, y, dtype = args[larger], args[1 - larger], entry.step.eqn.invars[0].aval.dtype
-            self._order(ranges, x, y, is_strict, low > 0, dtype)
-            self._order(ranges, y, x, not is_strict, high < 1, dtype)
+            x, y, dtype = args[larger], args[1 - larger], operand_type(entry.eqn)
+            self._constrain_order(x, y, is_strict, low > 0, dtype)
+            self._constrain_order(y, x, not is_strict, high < 1, dtype)
             return
-        # The state before it was stored is not narrowed again: all that the plant computed from it would follow.
-        is_kept = (is_kept and name != "store") or name in ("and", "or", "not", "eq", "ne")
-        for operand, *bounds in _operand_ranges(entry, value, low, high):
-            self._demand(ranges, operand, bounds[0], bounds[1], is_kept)
+        # The state before it was stored is not narrowed, or all that the plant computed from it would be redone.
+        is_kept = (is_kept and name != "in_memory") or name in ("and", "or", "not", "eq", "ne")
+        for constraint in _operand_ranges(entry, value, low, high):
+            self._constrain(*constraint, is_kept)
 
-    def _order(self, ranges: dict[Hashable, Bounds], x: Any, y: Any, is_strict: bool, holds: Any, dtype: Any) -> None:
-        """x ≥ y, or x > y, wherever it `holds`."""
-        least, most, gap = _separated(ends(y)[0], ends(x)[1], is_strict, dtype)
-        self._demand(ranges, x, jnp.where(holds, least, -jnp.inf), jnp.inf, True)
-        self._demand(ranges, y, -jnp.inf, jnp.where(holds, most, jnp.inf), True)
-        if isinstance(x, Form) and isinstance(y, Form) and max(self._origin(x), self._origin(y)) != _LOOSE:
-            gap = jnp.where(holds, jnp.broadcast_to(gap, holds.shape), -jnp.inf)
-            _record(ranges, self._sum_of(self._name(x), -self._name(y)), gap, jnp.full(gap.shape, jnp.inf))
+    def _constrain_order(self, x: Value, y: Value, is_strict: bool, holds: jax.Array, dtype: DType) -> None:
+        """Propagate the fact that x ≥ y, or x > y if it is strict, wherever it `holds`."""
+        least, most, gap = _separated(bounds(y)[0], bounds(x)[1], is_strict, dtype)
+        self._constrain(x, *_only_where(holds, least, jnp.inf), True)
+        self._constrain(y, *_only_where(holds, -jnp.inf, most), True)
+        if self._is_determined_form(x) and self._is_determined_form(y):
+            self._record(self._sum_of(self._name(x), -self._name(y)), *_only_where(holds, gap, jnp.inf))
+
+    def _record(self, name: _Name, low: jax.Array, high: jax.Array) -> None:
+        low, high = _signed(name.sign, low, high)
+        before = self._ranges.get(name.key, (low, high))
+        self._ranges[name.key] = jnp.fmax(before[0], low), jnp.fmin(before[1], high)
+
+
+def _only_where(holds: jax.Array, low: Scalar, high: Scalar) -> Bounds:
+    """This range where `holds`, and no constraint elsewhere."""
+    return jnp.where(holds, low, -jnp.inf), jnp.where(holds, high, jnp.inf)
 
 
 def _signed(sign: int, low: jax.Array, high: jax.Array) -> Bounds:
     return (low, high) if sign > 0 else (-high, -low)
 
 
-def _record(ranges: dict[Hashable, Bounds], name: _Name, low: jax.Array, high: jax.Array) -> None:
-    low, high = _signed(name.sign, low, high)
-    before = ranges.get(name.key, (low, high))
-    ranges[name.key] = jnp.fmax(before[0], low), jnp.fmin(before[1], high)
-
-
-def _onto(shape: tuple[int, ...], low: Any, high: Any) -> Bounds:
+def _onto(shape: tuple[int, ...], low: Scalar, high: Scalar) -> Bounds:
     """A range for an operand, from those for all the elements that it is broadcast to."""
     full = np.broadcast_shapes(shape, jnp.shape(low), jnp.shape(high))
     axes = [axis for axis in range(len(full)) if not shape or shape[axis] != full[axis]]
@@ -165,18 +179,18 @@ def _onto(shape: tuple[int, ...], low: Any, high: Any) -> Bounds:
 
 
 @functools.partial(jax.jit, static_argnums=(2, 3))
-def _separated(low: jax.Array, high: jax.Array, is_strict: bool, dtype: Any) -> tuple[jax.Array, jax.Array, jax.Array]:
-    """If x ≤ high is above y ≥ low: the least x, the greatest y, and the least x - y as it is computed."""
+def _separated(low: jax.Array, high: jax.Array, is_strict: bool, dtype: DType) -> tuple[jax.Array, ...]:
+    """The least x, the greatest y and the least computed x - y, if low ≤ y ≤ x ≤ high, or y < x if it is strict."""
     if not is_strict:
         return low, high, jnp.zeros(())
     if not is_float(dtype):
         return low + 1, high - 1, jnp.ones(())
-    tiny, half = affine.floor_of(dtype), float(jnp.finfo(dtype).eps) / 2 if dtype.itemsize > 2 else 0.0
+    tiny, half = affine.flush_limit(dtype), float(jnp.finfo(dtype).eps) / 2 if dtype.itemsize > 2 else 0.0
     # A comparison reads a subnormal number as 0, except in float16, which it widens first.
     smallest = float(jnp.finfo(dtype).smallest_subnormal if dtype == np.float16 else jnp.finfo(dtype).tiny)
 
     def step(x: jax.Array) -> jax.Array:
-        """No more than the distance from x to the next number, if x is one. Otherwise nothing."""
+        """A lower bound on the gap to the next number of the type if x is such a number, and otherwise 0."""
         is_number = lax.reduce_precision(x, jnp.finfo(dtype).nexp, jnp.finfo(dtype).nmant) == x
         return jnp.where(x == 0, smallest, jnp.where(is_number & jnp.isfinite(x), half * jnp.abs(x), 0))
 
@@ -189,54 +203,45 @@ def _separated(low: jax.Array, high: jax.Array, is_strict: bool, dtype: Any) -> 
 
 @jax.jit
 def _narrowed(form: Form, low: jax.Array, high: jax.Array) -> Form:
-    """A range that misses the form's is an assumption that no run meets, and then any limits will do."""
+    """Intersect the form's bounds with a range. If they are disjoint, no run meets it, and any limits are sound."""
     least, most = form.bounds
     low, high = jnp.where(low > least, jnp.minimum(low, most), least), jnp.where(high < most, high, most)
-    return form.replace(limits=(low, jnp.maximum(low, high)), terms=form.hidden)
+    return form.replace(limits=(low, jnp.maximum(low, high)), terms=form.terms_bound)
 
 
-def _operand_ranges(entry: Entry, result: Form, low: jax.Array, high: jax.Array) -> list[tuple[Any, Any, Any]]:
-    """Each operand about which a range of the result says something, with its range."""
-    name, args = entry.name, entry.args
-    if name == "store":
+def _operand_ranges(entry: Entry, result: Form, low: jax.Array, high: jax.Array) -> list[Constraint]:
+    """What a range of an operation's result implies for its operands."""
+    eqn, args = entry.eqn, entry.args
+    name, old, new = eqn.primitive.name, operand_type(eqn) if args else None, result_type(eqn)
+    if name == "in_memory":
         return [(args[0], low, high)]
-    eqn = entry.step.eqn
-    old, new = eqn.invars[0].aval.dtype if args else None, eqn.outvars[0].aval.dtype
     is_true, is_false = (low > 0).astype(float), (high < 1).astype(float)
     if name in _SELECTIONS:
         return _selected(entry, result, low, high)
     if name == "convert_element_type" and old == bool:
         return [(args[0], is_true, 1 - is_false)]
     if name == "convert_element_type" and new == bool:
-        return [(args[0], jnp.where(is_false, 0, -jnp.inf), jnp.where(is_false, 0, jnp.inf))]
+        return [(args[0], *_only_where(is_false, 0.0, 0.0))]
     if name == "not" and new == bool:
         return [(args[0], is_false, 1 - is_true)]
     if name in ("eq", "ne"):
         is_equal = is_true if name == "eq" else is_false
-        return [
-            (
-                x,
-                *(
-                    jnp.where(is_equal, jnp.broadcast_to(end, low.shape), far)
-                    for end, far in zip(ends(y), _FAR, strict=True)
-                ),
-            )
-            for x, y in (args, args[::-1])
-        ]
+        return [(x, *_only_where(is_equal, *bounds(y))) for x, y in (args, args[::-1])]
     if name == "neg" and is_float(new):
         return [(args[0], -high, -low)]
     if name == "abs" and is_float(new):
-        least, most = ends(args[0])
+        least, most = bounds(args[0])
         return [(args[0], jnp.where(least > -low, low, -high), jnp.where(most < low, -low, high))]
     if name == "select_n" and old == bool and len(args) == 3:
-        misses = [(ends(x)[1] < low) | (ends(x)[0] > high) for x in args[1:]]
+        misses = [(bounds(x)[1] < low) | (bounds(x)[0] > high) for x in args[1:]]
         return [(args[0], misses[0].astype(float), 1.0 - misses[1])]
-    # On truth values, `or` is the maximum and `and` is the minimum.
+    # On Booleans, `or` is the maximum and `and` is the minimum.
     sign = {"max": 1, "min": -1, **({"or": 1, "and": -1} if new == bool else {})}.get(name.removeprefix("reduce_"))
     if sign is None:
         return []
     low, high = _signed(sign, low, high)
-    tops = [_signed(sign, *ends(x))[1] for x in args]
+    tops = [_signed(sign, *bounds(x))[1] for x in args]
+    # No operand is above a maximum. One also has to reach its lower bound if no other can.
     if "axes" in eqn.params:
         low, high = (jnp.expand_dims(x, eqn.params["axes"]) for x in (low, high))
         can_reach = ~(tops[0] < low)
@@ -246,16 +251,15 @@ def _operand_ranges(entry: Entry, result: Form, low: jax.Array, high: jax.Array)
     return [(x, *_signed(sign, jnp.where(alone, low, -jnp.inf), high)) for x, alone in zip(args, is_alone, strict=True)]
 
 
-def _selected(entry: Entry, result: Form, low: jax.Array, high: jax.Array) -> list[tuple[Any, Any, Any]]:
-    """Ranges go back to the elements that the result's were copied from, found by moving their numbers."""
-    eqn, args = entry.step.eqn, entry.args
-    count = 1 if entry.name in ("dynamic_slice", "gather") else len(args)
+def _selected(entry: Entry, result: Form, low: jax.Array, high: jax.Array) -> list[Constraint]:
+    """Pass ranges back to the elements that were copied. Applying the operation to element numbers finds them."""
+    eqn, args = entry.eqn, entry.args
+    count = 1 if eqn.primitive.name in ("dynamic_slice", "gather") else len(args)
     if any(isinstance(x, Form) for x in args[count:]) or eqn.params.get("mode") == lax.GatherScatterMode.FILL_OR_DROP:
         return []
     edges = np.cumsum([0, *(var.aval.size for var in eqn.invars[:count])])
-    shapes = [var.aval.shape for var in eqn.invars[:count]]
-    numbers = [np.arange(a, b).reshape(shape) for a, b, shape in zip(edges, edges[1:], shapes, strict=False)]
-    places = eqn.primitive.bind(*numbers, *args[count:], **eqn.params)
+    numbers = [np.arange(a, b).reshape(var.aval.shape) for a, b, var in zip(edges, edges[1:], eqn.invars, strict=False)]
+    places = as_function(eqn)(*numbers, *args[count:])
     if eqn.primitive.multiple_results:
         places = places[[x is result for x in entry.results].index(True)]
     lows, highs = jnp.full(edges[-1], -jnp.inf).at[places].max(low), jnp.full(edges[-1], jnp.inf).at[places].min(high)

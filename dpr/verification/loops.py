@@ -1,109 +1,118 @@
-"""`scan` and `while` on values. A loop's carry has to keep one structure, whatever its body learns or forgets."""
+"""`scan` and `while` on the interpreter's values.
+
+JAX needs a loop's carry to keep one structure, but the body may turn an exact value into a form, or a form into
+`Opaque`. The carry is then generalised and the body is traced again, until the structure no longer changes.
+"""
 
 import functools
 from collections.abc import Callable
-from typing import Any
 
 import jax
 import jax.numpy as jnp
 
-from dpr.verification import affine, arithmetic
-from dpr.verification.affine import Form, is_float, lift
-from dpr.verification.indexing import Equation, rearrange
-from dpr.verification.values import Opaque, choose, first_opaque, is_value, map_forms
+from dpr.types import PyTree
+from dpr.verification import affine
+from dpr.verification.affine import Form, Operand, is_float, lift
+from dpr.verification.indexing import rearrange
+from dpr.verification.types import Aval, Equation
+from dpr.verification.values import Opaque, Value, bounds, choose, first_opaque, leaves, map_forms, map_values
 
-_MAX_ITERATIONS = 10_000  # of a while loop
+_MAX_ITERATIONS = 10_000  # of a while loop; if it has not ended by then, its results are unknown
 
-Run = Callable[..., list[Any]]
+Interpret = Callable[..., list[Value]]
 """Interprets a jaxpr on some values."""
 
 
-def stored(new: Any, old: Any) -> Any:
-    """A carry after one iteration. XLA does not regroup across iterations.
+def stored(new: PyTree, old: PyTree) -> PyTree:
+    """The carry after one iteration, which is in memory, so that XLA regroups nothing across iterations.
 
-    It may find that the body changes nothing, though, so what could be regrouped at the start still can.
+    XLA may find that the body changes nothing and drop it, so the `terms` and `growth` of the `old` carry remain.
     """
 
-    def store(value: Any, before: Any) -> Any:
+    def store(value: Value, before: Value) -> Value:
         if not isinstance(value, Form) or value is before:
             return value
         terms, growth = (before.terms, before.growth) if isinstance(before, Form) else (None, None)
         return Form(value.rows, value.radius, value.bounds, terms=terms, growth=growth)
 
-    return jax.tree.map(store, new, old, is_leaf=is_value)
+    return map_values(store, new, old)
 
 
-class _Widened(Exception):
-    """A loop's body knows less about part of the carry than the start did."""
+class _CarryTooSpecific(Exception):
+    """The body returned a more general kind of value than it was given. The argument is the carry to try next."""
 
 
-def _kind(value: Any) -> int:
-    """A rank: each kind can hold what the ones before it do."""
+_EXACT, _FORM, _REGROUPABLE, _OPAQUE = range(4)  # each kind of value can stand for the ones before it
+
+
+def _kind(value: Value) -> int:
     if isinstance(value, Form):
-        return 1 if value.limits and value.terms is None and value.growth is None else 2
-    return 3 if isinstance(value, Opaque) else 0
+        return _FORM if value.limits and value.terms is None and value.growth is None else _REGROUPABLE
+    return _OPAQUE if isinstance(value, Opaque) else _EXACT
 
 
 @functools.partial(jax.jit, static_argnums=(1, 2))
-def _carried(value: Any, num_rows: int, may_regroup: bool) -> Form:
+def _carried(value: Operand, num_rows: int, may_regroup: bool) -> Form:
+    """The value as a form whose rows and optional fields are the same in every iteration."""
     form = affine.widen(lift(value), num_rows)
     result = Form(form.rows, form.radius, form.bounds, form.extent)
     if may_regroup:
-        terms, growth = (jnp.zeros(form.shape) if x is None else x for x in (form.hidden, form.growth))
+        terms, growth = (affine.or_zeros(x, form.shape) for x in (form.terms_bound, form.growth))
         result = result.replace(mass=jnp.maximum(result.size, terms), terms=terms, growth=growth)
-    return affine.settle(result)
+    return affine.renew_reserve(result)
 
 
-def _conform(values: Any, like: Any, num_rows: int) -> Any:
-    """`values` as the kinds of value in `like`."""
-    kinds = jax.tree.map(lambda new, old: new if _kind(new) > _kind(old) else old, values, like, is_leaf=is_value)
-    if any(a is not b for a, b in zip(*(jax.tree.leaves(t, is_leaf=is_value) for t in (kinds, like)), strict=True)):
-        raise _Widened(kinds)
+def _conform(values: PyTree, like: PyTree, num_rows: int) -> PyTree:
+    """Convert `values` to the kinds of value in `like`, or raise if one of them is more general."""
+    if any(_kind(new) > _kind(old) for new, old in zip(leaves(values), leaves(like), strict=True)):
+        raise _CarryTooSpecific(map_values(lambda new, old: max(old, new, key=_kind), values, like))
 
-    def convert(new: Any, old: Any) -> Any:
+    def convert(new: Operand, old: Value) -> Value:
         if not isinstance(old, Form):
             return old if isinstance(old, Opaque) else jnp.asarray(new)
-        return _carried(new, num_rows, _kind(old) == 2)
+        return _carried(new, num_rows, _kind(old) == _REGROUPABLE)
 
-    return jax.tree.map(convert, values, like, is_leaf=is_value)
+    return map_values(convert, values, like)
 
 
 def scan(
-    step: Callable[[Any, Any], tuple[Any, Any]], carry: Any, xs: Any, length: int, num_rows: int, reverse: bool = False
-) -> tuple[Any, Any]:
+    step: Callable[..., tuple[PyTree, PyTree]],
+    carry: PyTree,
+    xs: PyTree,
+    length: int,
+    num_rows: int,
+    reverse: bool = False,
+) -> tuple[PyTree, PyTree]:
     """`lax.scan` over values. Parts of the carry that start exact become forms if the body makes them so."""
 
-    def body(carry: Any, x: Any) -> tuple[Any, Any]:
+    def body(carry: PyTree, x: PyTree) -> tuple[PyTree, PyTree]:
         following, y = step(carry, x)
         return _conform(following, carry, num_rows), y
 
-    def guess(value: Any) -> Any:
-        return value if is_value(value) or not is_float(value.dtype) else lift(value)
-
-    kinds = jax.tree.map(guess, carry, is_leaf=is_value)
+    # A floating-point carry is almost always rounded by the body, so it starts as a form.
+    kinds = map_values(lambda x: lift(x) if _kind(x) == _EXACT and is_float(x.dtype) else x, carry)
     while True:
         start = _conform(carry, kinds, num_rows)
         try:
             return jax.lax.scan(body, start, xs, length, reverse)
-        except _Widened as widened:
-            kinds = widened.args[0]
+        except _CarryTooSpecific as error:
+            kinds = error.args[0]
 
 
 def _swap_leading(form: Form) -> Form:
-    """Between rows first, as everywhere, and the scanned axis first."""
+    """Swap the axis of the rows with the scanned one, which `lax.scan` needs to be first."""
     return form.replace(rows=jnp.swapaxes(form.rows, 0, 1))
 
 
-def scan_equation(eqn: Equation, args: list[Any], run: Run, num_rows: int) -> list[Any]:
+def scan_equation(eqn: Equation, args: list[Value], run: Interpret, num_rows: int) -> list[Value]:
     body, length = eqn.params["jaxpr"], eqn.params["length"]
-    inner = getattr(body, "jaxpr", body)
-    num_xs = sum(a.aval.ndim > b.aval.ndim for a, b in zip(eqn.invars, inner.invars, strict=True))
-    num_carry = sum(a.aval.ndim == b.aval.ndim for a, b in zip(eqn.outvars, inner.outvars, strict=True))
+    num_xs = sum(var.aval.ndim > inner.ndim for var, inner in zip(eqn.invars, body.in_avals, strict=True))
+    num_carry = sum(var.aval.ndim == inner.ndim for var, inner in zip(eqn.outvars, body.out_avals, strict=True))
     first = len(args) - num_xs
     consts, carry = args[: first - num_carry], args[first - num_carry : first]
     is_unrolled = length == 1 or eqn.params["unroll"] != 1
 
-    def step(carry: list[Any], x: list[Any]) -> tuple[list[Any], list[Any]]:
+    def step(carry: list[Value], x: list[Value]) -> tuple[list[Value], list[Value]]:
         results = run(body, *consts, *carry, *x)
         return results[:num_carry] if is_unrolled else stored(results[:num_carry], carry), results[num_carry:]
 
@@ -111,8 +120,20 @@ def scan_equation(eqn: Equation, args: list[Any], run: Run, num_rows: int) -> li
     return [*carry, *map_forms(_swap_leading, ys)]
 
 
-def while_equation(eqn: Equation, args: list[Any], run: Run, num_rows: int) -> list[Any]:
-    """A cell on which the number of iterations is not decided is left undecided.
+def advance_where(goes_on: Value, old: PyTree, new: PyTree, avals: PyTree) -> PyTree:
+    """The `new` carry where `goes_on`, and the `old` one elsewhere. `goes_on` has the leading axes of each value."""
+
+    def advance(aval: Aval, *cases: Value) -> Value:
+        if isinstance(goes_on, Opaque) or not (axes := range(len(goes_on.shape))):
+            return choose(goes_on, cases, aval)
+        spread = functools.partial(jax.lax.broadcast_in_dim, shape=aval.shape, broadcast_dimensions=axes)
+        return choose(rearrange(spread, goes_on) if isinstance(goes_on, Form) else spread(goes_on), cases, aval)
+
+    return jax.tree.map(advance, avals, old, new)
+
+
+def while_equation(eqn: Equation, args: list[Value], run: Interpret, num_rows: int) -> list[Value]:
+    """The results are unknown unless the number of iterations is the same throughout the cell.
 
     Under `vmap` there is one test for each member of the batch, and a member that has ended keeps its carry.
     XLA inlines a loop if it can tell that there is one iteration, so the carry is not taken to be stored.
@@ -120,27 +141,17 @@ def while_equation(eqn: Equation, args: list[Any], run: Run, num_rows: int) -> l
     params = eqn.params
     first, second = params["cond_nconsts"], params["cond_nconsts"] + params["body_nconsts"]
 
-    def test(carry: list[Any]) -> Any:
+    def test(carry: list[Value]) -> Value:
         return run(params["cond_jaxpr"], *args[:first], *carry)[0]
 
-    def body(carry: list[Any], _: None = None) -> tuple[list[Any], None]:
+    def body(carry: list[Value], _: None = None) -> tuple[list[Value], None]:
         following = run(params["body_jaxpr"], *args[first:second], *carry)
-        if batch := params["cond_jaxpr"].out_avals[0].shape:
-            goes_on = test(carry)
-
-            def keep(old: Any, new: Any, aval: Any) -> Any:
-                def spread(x: jax.Array) -> jax.Array:
-                    return jax.lax.broadcast_in_dim(x, aval.shape, range(len(batch)))
-
-                if isinstance(goes_on, Opaque):
-                    return goes_on
-                return choose(rearrange(spread, goes_on) if is_value(goes_on) else spread(goes_on), [old, new], aval)
-
-            following = list(map(keep, carry, following, [var.aval for var in eqn.outvars]))
+        if params["cond_jaxpr"].out_avals[0].shape:
+            following = advance_where(test(carry), carry, following, [var.aval for var in eqn.outvars])
         return following, None
 
-    def is_sure_to_go_on(carry: list[Any]) -> jax.Array:
-        low, high = arithmetic.ends(test(carry))
+    def is_sure_to_go_on(carry: list[Value]) -> jax.Array:
+        low, high = bounds(test(carry))
         return (low == high).all() & (low > 0).any()
 
     carry = scan(body, args[second:], None, 0, num_rows)[0]
@@ -151,5 +162,5 @@ def while_equation(eqn: Equation, args: list[Any], run: Run, num_rows: int) -> l
         lambda loop: (loop[0] + 1, _conform(body(loop[1])[0], loop[1], num_rows)),
         (0, carry),
     )
-    has_ended = (arithmetic.ends(test(carry))[1] < 1).all()
-    return [x if isinstance(x, Opaque) else affine.spoil(lift(x), has_ended) for x in carry]
+    has_ended = (bounds(test(carry))[1] < 1).all()
+    return [x if isinstance(x, Opaque) else affine.unknown_unless(lift(x), has_ended) for x in carry]

@@ -3,6 +3,7 @@
 Anything else, be it a primitive, a type, a parameter or a parameter's value, is refused by name.
 """
 
+import functools
 from collections.abc import Callable, Mapping
 from typing import Any, Literal, NamedTuple
 
@@ -14,7 +15,7 @@ from jax.extend import core
 from dpr.verification import indexing, rules
 from dpr.verification.affine import is_float
 from dpr.verification.functions import CURVES
-from dpr.verification.indexing import Equation
+from dpr.verification.types import Aval, DType, Equation
 
 FLOATS = frozenset(map(np.dtype, [jnp.float16, jnp.bfloat16, jnp.float32, jnp.float64]))
 INTEGERS = frozenset(np.dtype(f"{sign}int{bits}") for sign in ("", "u") for bits in (8, 16, 32, 64))
@@ -25,16 +26,19 @@ Check = Callable[[Any], bool]
 
 
 class Rule(NamedTuple):
-    """`kind` says what becomes of exact operands.
+    """How the interpreter treats one primitive. `kind` says when it calls `apply`.
 
-    "rounds": a floating-point result needs the rule, and a whole one is computed. "exact": any result is computed.
-    "moves": likewise, and a form keeps its values. "always": the result needs the rule. "same": the result is the
-    operand. "runs": it has sub-programs, which the interpreter reads.
+    - "exact": if an operand is a form. On exact operands the primitive itself is executed.
+    - "rounds": as for "exact", but also whenever the result is floating-point, since that is rounded.
+    - "moves": as for "exact". The elements keep their values, so they need no new check for overflow.
+    - "always": whatever the operands are.
+    - "same": never, since the result is the operand.
+    - "runs": never, since the interpreter reads the primitive's sub-programs.
     """
 
     kind: Literal["rounds", "exact", "moves", "always", "same", "runs"]
-    apply: rules.Apply | None  # None: operands must be exact, unless the interpreter needs no rule
-    types: frozenset[np.dtype]  # of every operand and result
+    apply: rules.Apply | None  # if it is needed but None, the operands have to be exact
+    types: frozenset[DType]  # of every operand and result
     params: Mapping[str, Check] = {}
 
 
@@ -43,12 +47,12 @@ def _any(*names: str) -> dict[str, Check]:
     return dict.fromkeys(names, lambda value: True)
 
 
-def _only(*values: Any) -> Check:
+def _only(*values: object) -> Check:
     return lambda value: value in values
 
 
-def _is_precision(value: Any) -> bool:
-    """Not an algorithm, which has types of its own."""
+def _is_precision(value: object) -> bool:
+    """Whether it is a plain precision. A `DotAlgorithm` brings types of its own, which no rule handles."""
     return value is None or (isinstance(value, tuple) and all(isinstance(part, lax.Precision) for part in value))
 
 
@@ -56,61 +60,53 @@ def _each(names: str, rule: Rule) -> dict[str, Rule]:
     return dict.fromkeys(names.split(), rule)
 
 
+_runs = functools.partial(Rule, "runs", None, ALL)
+_moves = functools.partial(Rule, "moves", indexing.move, ALL)
 _Mode = lax.GatherScatterMode
 _UNSHARDED = {"sharding": _only(None), "out_sharding": _only(None)}
 _ACCURATE = {"accuracy": _only(None)}
 _AXES = _any("axes") | _UNSHARDED
 _RUNNING = _any("axis", "reverse")
-_INDEXED = _any("dimension_numbers", "indices_are_sorted", "unique_indices") | {
-    "mode": _only(_Mode.CLIP, _Mode.FILL_OR_DROP, _Mode.PROMISE_IN_BOUNDS)
-}
-_SCATTER = _INDEXED | {"update_consts": lambda consts: not len(consts)}
+_MODE = {"mode": _only(_Mode.CLIP, _Mode.FILL_OR_DROP, _Mode.PROMISE_IN_BOUNDS)}
+_INDEXED = _any("dimension_numbers", "indices_are_sorted", "unique_indices") | _MODE
+_SCATTER = _INDEXED | _any("update_jaxpr") | {"update_consts": lambda consts: not len(consts)}
+_CUSTOM = _any("call_jaxpr", "num_consts", "symbolic_zeros")
 _PRODUCT = _any("dimension_numbers", "preferred_element_type") | {"precision": _is_precision} | _UNSHARDED
 _WINDOWS = _any("window_strides", "padding", "lhs_dilation", "rhs_dilation", "feature_group_count", "batch_group_count")
 _PLACEMENT = _any("in_shardings", "out_shardings", "in_layouts", "out_layouts", "donated_invars", "ctx_mesh")
 
 RULES: dict[str, Rule] = {
     # Sub-programs. Derivatives are never run, so what defines them does not matter.
-    "jit": Rule(
-        "runs",
-        None,
-        ALL,
-        _any("jaxpr", "name", "keep_unused", "inline") | _PLACEMENT | {"compiler_options_kvs": _only(())},
-    ),
-    **_each("closed_call core_call", Rule("runs", None, ALL, _any("call_jaxpr", "name"))),
-    **_each("remat2 checkpoint", Rule("runs", None, ALL, _any("jaxpr", "prevent_cse", "differentiated", "policy"))),
-    "custom_jvp_call": Rule("runs", None, ALL, _any("call_jaxpr", "jvp_jaxpr_fun", "num_consts", "symbolic_zeros")),
-    "custom_vjp_call": Rule(
-        "runs", None, ALL, _any("call_jaxpr", "fwd_jaxpr_thunk", "bwd", "num_consts", "out_trees", "symbolic_zeros")
-    ),
-    "cond": Rule("runs", None, ALL, _any("branches", "branches_platforms")),
-    "scan": Rule(
-        "runs", None, ALL, _any("jaxpr", "length", "reverse", "unroll", "num_consts", "num_carry", "ft_in", "ft_out")
-    ),
-    "while": Rule("runs", None, ALL, _any("cond_jaxpr", "cond_nconsts", "body_jaxpr", "body_nconsts")),
+    "jit": _runs(_any("jaxpr", "name", "keep_unused", "inline") | _PLACEMENT | {"compiler_options_kvs": _only(())}),
+    **_each("closed_call core_call", _runs(_any("call_jaxpr", "name"))),
+    **_each("remat2 checkpoint", _runs(_any("jaxpr", "prevent_cse", "differentiated", "policy"))),
+    "custom_jvp_call": _runs(_CUSTOM | _any("jvp_jaxpr_fun")),
+    "custom_vjp_call": _runs(_CUSTOM | _any("fwd_jaxpr_thunk", "bwd", "out_trees")),
+    "cond": _runs(_any("branches", "branches_platforms")),
+    "scan": _runs(_any("jaxpr", "length", "reverse", "unroll", "num_consts", "num_carry", "ft_in", "ft_out")),
+    "while": _runs(_any("cond_jaxpr", "cond_nconsts", "body_jaxpr", "body_nconsts")),
     "platform_index": Rule("always", rules.platform_index, INTEGERS, _any("platforms")),
     # Moving elements.
     **_each("copy distinct_copy in_memory stop_gradient optimization_barrier", Rule("same", None, ALL)),
     "name": Rule("same", None, ALL, _any("name")),
     "device_put": Rule("same", None, ALL, _any("devices", "srcs", "copy_semantics")),
-    "broadcast_in_dim": Rule("moves", indexing.move, ALL, _any("shape", "broadcast_dimensions") | _UNSHARDED),
-    "reshape": Rule("moves", indexing.move, ALL, _any("new_sizes", "dimensions") | _UNSHARDED),
-    **_each("squeeze rev", Rule("moves", indexing.move, ALL, _any("dimensions"))),
-    **_each("stack unstack", Rule("moves", indexing.move, ALL, _any("axis"))),
-    "transpose": Rule("moves", indexing.move, ALL, _any("permutation")),
-    "slice": Rule("moves", indexing.move, ALL, _any("start_indices", "limit_indices", "strides")),
-    "split": Rule("moves", indexing.move, ALL, _any("sizes", "axis")),
-    "concatenate": Rule("moves", indexing.move, ALL, _any("dimension")),
-    "pad": Rule("moves", indexing.move, ALL, _any("padding_config")),
-    "tile": Rule("moves", indexing.move, ALL, _any("reps")),
+    "broadcast_in_dim": _moves(_any("shape", "broadcast_dimensions") | _UNSHARDED),
+    "reshape": _moves(_any("new_sizes", "dimensions") | _UNSHARDED),
+    **_each("squeeze rev", _moves(_any("dimensions"))),
+    **_each("stack unstack", _moves(_any("axis"))),
+    "transpose": _moves(_any("permutation")),
+    "slice": _moves(_any("start_indices", "limit_indices", "strides")),
+    "split": _moves(_any("sizes", "axis")),
+    "concatenate": _moves(_any("dimension")),
+    "pad": _moves(_any("padding_config")),
+    "tile": _moves(_any("reps")),
     "dynamic_slice": Rule("moves", indexing.look_up, ALL, _any("slice_sizes")),
     "gather": Rule("moves", indexing.look_up, ALL, _INDEXED | _any("slice_sizes", "fill_value")),
     "dynamic_update_slice": Rule("moves", indexing.update_slice, ALL),
     "scatter": Rule("moves", indexing.scatter, ALL, _SCATTER | {"update_jaxpr": _only(None)}),
     # In the other scatters, `update_jaxpr` is the operation that the primitive is named for.
-    "scatter-add": Rule("rounds", indexing.scatter, NUMBERS, _SCATTER | _any("update_jaxpr")),
-    **_each("scatter-sub scatter-mul", Rule("exact", rules.on_decided, WHOLE, _SCATTER | _any("update_jaxpr"))),
-    **_each("scatter-min scatter-max", Rule("exact", rules.on_decided, WHOLE, _SCATTER | _any("update_jaxpr"))),
+    "scatter-add": Rule("rounds", indexing.scatter, NUMBERS, _SCATTER),
+    **_each("scatter-sub scatter-mul scatter-min scatter-max", Rule("exact", rules.on_decided, WHOLE, _SCATTER)),
     "select_n": Rule("exact", rules.select, ALL),
     "iota": Rule("exact", None, NUMBERS, _any("dtype", "shape", "dimension") | _UNSHARDED),
     "sort": Rule("exact", None, ALL, _any("dimension", "num_keys") | {"is_stable": _only(True)}),
@@ -130,16 +126,16 @@ RULES: dict[str, Rule] = {
     "max": Rule("rounds", rules.maximum, ALL),
     "min": Rule("rounds", rules.minimum, ALL),
     "clamp": Rule("rounds", rules.clamp, ALL),
-    **_each("floor ceil sign", Rule("rounds", rules.step, NUMBERS)),
-    "round": Rule("rounds", rules.step, FLOATS, _any("rounding_method")),
+    **_each("floor ceil sign", Rule("rounds", rules.step_function, NUMBERS)),
+    "round": Rule("rounds", rules.step_function, FLOATS, _any("rounding_method")),
     **{name: Rule("rounds", rules.curve, FLOATS, _ACCURATE) for name in CURVES if name not in ("abs", "square")},
-    **_each("sin cos", Rule("rounds", rules.wave, FLOATS, _ACCURATE)),
+    **_each("sin cos", Rule("rounds", rules.sinusoid, FLOATS, _ACCURATE)),
     "tan": Rule("rounds", rules.tan, FLOATS, _ACCURATE),
     "rsqrt": Rule("rounds", rules.rsqrt, FLOATS, _ACCURATE),
     "atan2": Rule("rounds", rules.atan2, FLOATS),
     # Reductions and matrix products.
-    "reduce_sum": Rule("rounds", rules.total, NUMBERS, _AXES),
-    "cumsum": Rule("rounds", rules.total, NUMBERS, _RUNNING),
+    "reduce_sum": Rule("rounds", rules.add_up, NUMBERS, _AXES),
+    "cumsum": Rule("rounds", rules.add_up, NUMBERS, _RUNNING),
     "reduce_prod": Rule("rounds", rules.fold(rules.factor), NUMBERS, _AXES),
     "reduce_max": Rule("rounds", rules.fold(rules.maximum), ALL, _AXES),
     "reduce_min": Rule("rounds", rules.fold(rules.minimum), ALL, _AXES),
@@ -162,7 +158,7 @@ RULES: dict[str, Rule] = {
 _HARMLESS = {"debug_print", "debug_callback"}  # they return nothing and cannot reach a value
 
 
-def is_supported(aval: Any) -> bool:
+def is_supported(aval: Aval) -> bool:
     """Whether this is an array of a type that forms can hold: not complex, a key, a reference or a token."""
     return type(aval).__name__ == "ShapedArray" and aval.dtype in ALL
 
@@ -185,7 +181,7 @@ def refusal(eqn: Equation) -> str | None:
 
 
 def _mismatch(eqn: Equation) -> str | None:
-    """What is refused only in combination."""
+    """Why an equation is refused although each of its parameters and types is supported by itself, if it is."""
     name, result = eqn.primitive.name, eqn.outvars[0].aval
     if RULES[name].apply is rules.bilinear:
         from_floats = any(is_float(var.aval.dtype) for var in eqn.invars)
@@ -199,7 +195,7 @@ def _mismatch(eqn: Equation) -> str | None:
 
 
 def effect(jaxpr: core.Jaxpr) -> str | None:
-    """Why nothing in this program can be trusted, if it has an effect that may touch a value."""
+    """The reason to refuse a whole program, if it has an effect that may change a value."""
     for eqn in jaxpr.eqns:
         name = eqn.primitive.name
         if name in RULES:

@@ -1,116 +1,100 @@
 """How JAX's arithmetic primitives act on affine forms, rounding included. `primitives.py` says when each applies.
 
 A rule takes the equation and its operands, which are forms or exact arrays, and returns a form.
-Integers and Booleans that a cell does not decide are forms with no symbols, that is, intervals.
+Integers and Booleans that vary within a cell are forms with no symbols, that is, intervals.
 """
 
-import functools
+import itertools
 import math
 from collections.abc import Callable
-from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
+from dpr.types import Scalar
+from dpr.verification import affine, functions, rounding
 from dpr.verification import arithmetic as ar
-from dpr.verification import functions, rounding
-from dpr.verification.affine import (
-    Bounds,
-    Form,
-    align,
-    floor_of,
-    interval,
-    is_float,
-    lift,
-    outward,
-    spoil,
-    within,
-    without_limits,
-)
+from dpr.verification.affine import Form, Operand, align, flush_limit, interval, is_float, lift, outward, unknown_unless
 from dpr.verification.functions import CURVES
-from dpr.verification.indexing import Equation, decided, rearrange
+from dpr.verification.indexing import decided, rearrange
+from dpr.verification.types import Bounds, DType, Equation, as_function, operand_type, result_type
 
-Apply = Callable[..., Any]
+Apply = Callable[..., Form | list[Form]]
 
-_EXPONENTS = {  # for functions that are, or may become, exp(g(x)): |g|, by which a rounding of g(x) is magnified
+# Some functions are computed as exp(g(x)), which magnifies the rounding of g(x) by |g(x)|. This gives |g| for each.
+_EXPONENTS: dict[str, Callable[[jax.Array], jax.Array]] = {
     **dict.fromkeys(["exp", "exp2", "expm1", "sinh", "cosh"], jnp.abs),
     "erfc": lambda x: jnp.square(jnp.maximum(x, 0) + 2),  # with a few more roundings in its polynomial
 }
-_SATURATING = {"tanh", "logistic", "expm1"}  # as computed, they stay in their range; erf does not
+_SATURATING = {"tanh", "logistic", "expm1"}  # their computed values stay in the true range, unlike those of erf
 
 
-def _dtype(eqn: Equation) -> Any:
-    return eqn.outvars[0].aval.dtype
+def _typed(function: Callable[[Operand, Operand, DType], Form]) -> Callable[[Equation, Operand, Operand], Form]:
+    """The rule that passes the result's type to a function of two operands."""
+    return lambda eqn, x, y: function(x, y, result_type(eqn))
 
 
-def _bind(eqn: Equation, *args: Any) -> jax.Array:
-    return eqn.primitive.bind(*args, **eqn.params)
+add, maximum, minimum = _typed(rounding.add), _typed(ar.maximum), _typed(ar.minimum)
 
 
-def add(eqn: Equation, x: Any, y: Any) -> Form:
-    return rounding.add(x, y, _dtype(eqn))
+def subtract(eqn: Equation, x: Operand, y: Operand) -> Form:
+    return add(eqn, x, ar.negate(y))
 
 
-def subtract(eqn: Equation, x: Any, y: Any) -> Form:
-    return rounding.add(x, ar.negate(y), _dtype(eqn))
-
-
-def negate(eqn: Equation, x: Any) -> Form:
+def negate(eqn: Equation, x: Operand) -> Form:
     return lift(ar.negate(x))
 
 
-def square(eqn: Equation, x: Any) -> Form:
-    x = lift(x)
-    return rounding.product(functions.apply(CURVES["square"], x), x, x, _dtype(eqn))
+def square(eqn: Equation, x: Operand) -> Form:
+    return rounding.product(functions.apply(CURVES["square"], lift(x)), x, x, result_type(eqn))
 
 
-def one_minus_square(eqn: Equation, x: Any) -> Form:
+def one_minus_square(eqn: Equation, x: Operand) -> Form:
     """It may be computed as (1 + x) · (1 - x), with three roundings."""
-    result = rounding.add(1.0, ar.negate(square(eqn, x)), _dtype(eqn))
-    return rounding.approximate(result, rounding.accumulated(_dtype(eqn), 3))
+    result = subtract(eqn, 1.0, square(eqn, x))
+    return rounding.approximate(result, rounding.accumulated(result_type(eqn), 3))
 
 
-def multiply(eqn: Equation, x: Any, y: Any) -> Form:
-    return square(eqn, x) if x is y else rounding.product(ar.multiply(x, y), x, y, _dtype(eqn))
+def multiply(eqn: Equation, x: Operand, y: Operand) -> Form:
+    return square(eqn, x) if x is y else rounding.product(ar.multiply(x, y), x, y, result_type(eqn))
 
 
-def _reciprocal(x: Any, dtype: Any) -> Any:
-    floor = floor_of(dtype)
+def _reciprocal(x: Operand, dtype: DType) -> Operand:
+    floor = flush_limit(dtype)
     if isinstance(x, Form):
         return functions.apply(functions.power(-1, floor), x)
     x = jnp.asarray(x).astype(jnp.float64)
-    return jnp.where(jnp.abs(x) >= floor, 1 / x, jnp.nan)  # its rounding is that of one more linear map
+    return jnp.where(jnp.abs(x) >= floor, 1 / x, jnp.nan)  # the reserve covers its rounding, as for a linear map
 
 
-def _ratio(x: Any, y: Any, dtype: Any) -> Form:
+def _ratio(x: Operand, y: Operand, dtype: DType) -> Form:
     """x / y in real arithmetic."""
     result = ar.multiply(x, _reciprocal(y, dtype))
     return result.replace(limits=result.limits and outward(*result.limits))
 
 
-def divide(eqn: Equation, x: Any, y: Any) -> Form:
-    dtype = _dtype(eqn)
+def divide(eqn: Equation, x: Operand, y: Operand) -> Form:
+    dtype = result_type(eqn)
     if not is_float(dtype):
         return whole_quotient(x, y, jnp.trunc)
     reciprocal = _reciprocal(y, dtype)
     return rounding.quotient(ar.multiply(x, reciprocal), x, y, reciprocal, dtype)
 
 
-def whole_quotient(x: Any, y: Any, to_whole: Callable[[jax.Array], jax.Array]) -> Form:
+def whole_quotient(x: Operand, y: Operand, to_whole: Callable[[jax.Array], jax.Array]) -> Form:
     """The quotient of integers, which is extreme at a corner. It is unknown if the divisor may be 0."""
     x, y = align(x, y)
     corners = []
-    for a in x.bounds:
-        for b in y.bounds:  # the quotient in float64 is not exact, so the remainder has the last word
-            near = jnp.round(a / b)
-            corners.append(to_whole(near + jnp.sign(a - near * b) * jnp.sign(b) / 2))
-    result = interval(functools.reduce(jnp.minimum, corners), functools.reduce(jnp.maximum, corners))
-    return spoil(result, ((y.bounds[0] > 0) | (y.bounds[1] < 0)) & (x.size < 2.0**50))
+    for a, b in itertools.product(x.bounds, y.bounds):
+        near = jnp.round(a / b)  # the quotient in float64 is not exact, so the sign of the remainder corrects it
+        corners.append(to_whole(near + jnp.sign(a - near * b) * jnp.sign(b) / 2))
+    result = interval(*affine.hull(corners))
+    return unknown_unless(result, ((y.bounds[0] > 0) | (y.bounds[1] < 0)) & (x.size < 2.0**50))
 
 
-def whole_remainder(x: Any, y: Any, to_whole: Callable[[jax.Array], jax.Array], sign: Any) -> Form:
+def whole_remainder(x: Operand, y: Operand, to_whole: Callable[[jax.Array], jax.Array], sign: Operand) -> Form:
     """x - to_whole(x / y) · y for integers. It is smaller than y, and has the sign of the value `sign`."""
     x, y, sign = align(x, y, sign)
     low, high = ar.subtract(x, ar.multiply(whole_quotient(x, y, to_whole), y)).bounds
@@ -119,12 +103,12 @@ def whole_remainder(x: Any, y: Any, to_whole: Callable[[jax.Array], jax.Array], 
     return interval(low, jnp.minimum(high, jnp.where(sign.bounds[1] > 0, most, 0)))
 
 
-def remainder(eqn: Equation, x: Any, y: Any) -> Form:
+def remainder(eqn: Equation, x: Operand, y: Operand) -> Form:
     """In floating point a remainder is exact."""
-    if not is_float(_dtype(eqn)):
+    if not is_float(result_type(eqn)):
         return whole_remainder(x, y, jnp.trunc, x)
     x, y = align(x, y)
-    result = ar.subtract(x, ar.multiply(_stepped(jnp.trunc, _ratio(x, y, _dtype(eqn))), y))
+    result = ar.subtract(x, ar.multiply(_stepped(jnp.trunc, _ratio(x, y, result_type(eqn))), y))
     (x_low, x_high), (y_low, y_high) = x.bounds, y.bounds
     most = jnp.maximum(jnp.abs(y_low), jnp.abs(y_high))
     result = result.replace(limits=(jnp.where(x_low < 0, -most, 0), jnp.where(x_high > 0, most, 0)))
@@ -132,14 +116,14 @@ def remainder(eqn: Equation, x: Any, y: Any) -> Form:
     return ar.either(lax.rem(x_low, y_low), result, is_point, ~is_point)
 
 
-def _exponential_error(exponent: jax.Array, dtype: Any) -> jax.Array:
+def _exponential_error(exponent: jax.Array, dtype: DType) -> jax.Array:
     """The relative error of exp(g) where |g| is at most `exponent`. Beyond some size it overflows or vanishes."""
     exponent = jnp.minimum(exponent, -math.log2(float(jnp.finfo(dtype).tiny)))
     return rounding.tolerance(dtype) + jnp.expm1(2 * rounding.unit(dtype) * exponent)
 
 
-def relative_error(name: str, bounds: Bounds, dtype: Any) -> Any:
-    """Of an elementary function as it is executed, for arguments within `bounds`."""
+def relative_error(name: str, bounds: Bounds, dtype: DType) -> Scalar:
+    """The relative error of an elementary function as it is executed, for arguments within `bounds`."""
     if name not in _EXPONENTS:
         return rounding.tolerance(dtype)
     return _exponential_error(jnp.maximum(*map(_EXPONENTS[name], bounds)), dtype)
@@ -150,45 +134,45 @@ def _inside(form: Form, least: float, most: float) -> Form:
     return form.replace(limits=(jnp.maximum(form.limits[0], least), jnp.minimum(form.limits[1], most)))
 
 
-def curve(eqn: Equation, x: Any) -> Form:
-    name, dtype, x = eqn.primitive.name, _dtype(eqn), lift(x)
+def curve(eqn: Equation, x: Operand) -> Form:
+    name, dtype, x = eqn.primitive.name, result_type(eqn), lift(x)
     result = functions.apply(CURVES[name], x)
     if CURVES[name].is_exact:  # XLA drops the absolute value of a square
         return result.replace(growth=x.growth)
     result = rounding.approximate(result, relative_error(name, x.bounds, dtype))
     if name == "asin" and result.limits:  # it halves its argument on the way, and the half may be flushed
-        result = result.replace(limits=rounding.padded(result.limits, 4 * floor_of(dtype), result.limits))
+        result = result.replace(limits=rounding.padded(result.limits, 4 * flush_limit(dtype), result.limits))
     return _inside(result, *CURVES[name].span) if name in _SATURATING else result
 
 
-def wave(eqn: Equation, x: Any) -> Form:
-    result = functions.wave(getattr(jnp, eqn.primitive.name), lift(x))
-    return _inside(rounding.approximate(result, rounding.tolerance(_dtype(eqn))), -1, 1)
+def sinusoid(eqn: Equation, x: Operand) -> Form:
+    result = functions.sinusoid(getattr(jnp, eqn.primitive.name), lift(x))
+    return _inside(rounding.approximate(result, rounding.tolerance(result_type(eqn))), -1, 1)
 
 
-def tan(eqn: Equation, x: Any) -> Form:
-    result = _ratio(functions.wave(jnp.sin, lift(x)), functions.wave(jnp.cos, lift(x)), _dtype(eqn))
-    return rounding.approximate(result, rounding.tolerance(_dtype(eqn)))
+def tan(eqn: Equation, x: Operand) -> Form:
+    result = _ratio(functions.sinusoid(jnp.sin, lift(x)), functions.sinusoid(jnp.cos, lift(x)), result_type(eqn))
+    return rounding.approximate(result, rounding.tolerance(result_type(eqn)))
 
 
-def _real_power(x: Form, exponent: float, dtype: Any) -> Form:
-    return functions.apply(functions.power(exponent, floor_of(dtype) if exponent < 0 else 0), x)
+def _real_power(x: Form, exponent: float, dtype: DType) -> Form:
+    return functions.apply(functions.power(exponent, flush_limit(dtype) if exponent < 0 else 0), x)
 
 
-def rsqrt(eqn: Equation, x: Any) -> Form:
-    return rounding.approximate(_real_power(lift(x), -0.5, _dtype(eqn)), rounding.tolerance(_dtype(eqn)))
+def rsqrt(eqn: Equation, x: Operand) -> Form:
+    return rounding.approximate(_real_power(lift(x), -0.5, result_type(eqn)), rounding.tolerance(result_type(eqn)))
 
 
-def integer_power(eqn: Equation, x: Any, exponent: int | None = None) -> Form:
+def integer_power(eqn: Equation, x: Operand, exponent: int | None = None) -> Form:
     """Repeated multiplication, and a division if the exponent is negative."""
-    x, dtype, exponent = lift(x), _dtype(eqn), eqn.params["y"] if exponent is None else exponent
+    x, dtype, exponent = lift(x), result_type(eqn), eqn.params["y"] if exponent is None else exponent
     if exponent in (0, 1):
         return x if exponent else lift(jnp.ones(x.shape))
     if exponent == 2:
         return square(eqn, x)
-    if not is_float(dtype):
-        return _real_power(x, exponent, dtype)
     result, error = _real_power(x, exponent, dtype), rounding.accumulated(dtype, abs(exponent))
+    if not is_float(dtype):
+        return result
     growth = rounding.growth_of(x) ** abs(exponent)
     if exponent < 0:
         growth, error = jnp.maximum(growth * result.size, 1), 2 * error + rounding.tolerance(dtype)
@@ -196,9 +180,9 @@ def integer_power(eqn: Equation, x: Any, exponent: int | None = None) -> Form:
     return rounding.approximate(rounding.regrouped(result, growth, is_regrouped, dtype), error)
 
 
-def power(eqn: Equation, x: Any, y: Any) -> Form:
+def power(eqn: Equation, x: Operand, y: Operand) -> Form:
     """`y` is a Python number if it is known while tracing. Otherwise x has to be positive."""
-    x, dtype = lift(x), _dtype(eqn)
+    x, dtype = lift(x), result_type(eqn)
     if isinstance(y, float) and y.is_integer():
         return rounding.approximate(integer_power(eqn, x, int(y)), rounding.tolerance(dtype))
     if isinstance(y, float):
@@ -210,91 +194,85 @@ def power(eqn: Equation, x: Any, y: Any) -> Form:
     return rounding.approximate(result, _exponential_error(exponent, dtype))
 
 
-def atan2(eqn: Equation, y: Any, x: Any) -> Form:
-    """By whichever of the right, upper, lower and left half-planes holds the whole cell."""
+def atan2(eqn: Equation, y: Operand, x: Operand) -> Form:
+    """The angle comes from atan(y / x) in the right half-plane, and from atan(x / y) in the upper or lower one.
+
+    Anywhere else it may be anything from -π to π.
+    """
     y, x = align(y, x)
-    over_x, over_y = (functions.apply(CURVES["atan"], _ratio(a, b, _dtype(eqn))) for a, b in ((y, x), (x, y)))
+    over_x, over_y = (functions.apply(CURVES["atan"], _ratio(a, b, result_type(eqn))) for a, b in ((y, x), (x, y)))
     (x_low, x_high), (y_low, y_high) = x.bounds, y.bounds
-    half_turn = jnp.full(over_x.shape, 3.1415928)
-    floor = floor_of(_dtype(eqn))
+    half_turn = jnp.full(over_x.shape, 3.1415928)  # just above π as float32 rounds it
+    floor = flush_limit(result_type(eqn))
     is_clear, is_right = (y_low > floor) | (y_high < -floor), x_low > floor
     # On a CPU the angle of two subnormal numbers is NaN.
     is_origin = (x_low == 0) & (x_high == 0) & (y_low == 0) & (y_high == 0)
-    anywhere = spoil(interval(-half_turn, half_turn), ((x_high < -floor) | is_origin) & jnp.isfinite(y_high))
+    anywhere = unknown_unless(interval(-half_turn, half_turn), ((x_high < -floor) | is_origin) & jnp.isfinite(y_high))
     sideways = ar.either(ar.subtract(jnp.sign(y_low) * (math.pi / 2), over_y), anywhere, is_clear, ~is_clear)
-    return rounding.approximate(ar.either(over_x, sideways, is_right, ~is_right), rounding.tolerance(_dtype(eqn)))
+    return rounding.approximate(ar.either(over_x, sideways, is_right, ~is_right), rounding.tolerance(result_type(eqn)))
 
 
-def maximum(eqn: Equation, x: Any, y: Any) -> Form:
-    return ar.maximum(x, y, _dtype(eqn))
-
-
-def minimum(eqn: Equation, x: Any, y: Any) -> Form:
-    return ar.minimum(x, y, _dtype(eqn))
-
-
-def clamp(eqn: Equation, low: Any, x: Any, high: Any) -> Form:
+def clamp(eqn: Equation, low: Operand, x: Operand, high: Operand) -> Form:
     return minimum(eqn, maximum(eqn, x, low), high)
 
 
-def total(eqn: Equation, x: Any) -> Form:
+def add_up(eqn: Equation, x: Operand) -> Form:
     """`reduce_sum` and `cumsum`."""
-    x, dtype, add_up = lift(x), _dtype(eqn), functools.partial(_bind, eqn)
+    x, dtype, sums = lift(x), result_type(eqn), as_function(eqn)
     count = math.prod(x.shape[axis] for axis in eqn.params.get("axes", [eqn.params.get("axis")]))
-    result = rounding.summed(rearrange(add_up, without_limits(x)), count, dtype)
+    result = rounding.summed(rearrange(sums, affine.without_limits(x)), count, dtype)
     if x.limits is None:
         return result
-    low, high = map(add_up, outward(x.limits[0], x.limits[1], rounding.accumulated(dtype, count)))
+    low, high = map(sums, outward(*x.limits, rounding.accumulated(dtype, count)))
     if not is_float(dtype):
         return result.replace(limits=(low, high))
-    signs = -add_up(jnp.maximum(-x.limits[0], 0)), add_up(jnp.maximum(x.limits[1], 0))
-    terms = result.size if x.terms is None else result.size + add_up(x.terms)
-    return result.replace(limits=rounding.padded((low, high), count * floor_of(dtype), signs), terms=terms)
+    signs = -sums(jnp.maximum(-x.limits[0], 0)), sums(jnp.maximum(x.limits[1], 0))
+    terms = result.size if x.terms is None else result.size + sums(x.terms)
+    return result.replace(limits=rounding.padded((low, high), count * flush_limit(dtype), signs), terms=terms)
 
 
-def fold(combine: Apply) -> Apply:
-    """A reduction, by combining halves."""
+def fold(combine: Callable[[Equation, Form, Form], Form]) -> Apply:
+    """The rule for a reduction, which combines the two halves of the array until one element is left."""
 
-    def rule(eqn: Equation, x: Any) -> Form:
+    def rule(eqn: Equation, x: Operand) -> Form:
         axes, shape = eqn.params["axes"], eqn.outvars[0].aval.shape
-        x = rearrange(lambda v: jnp.moveaxis(v, axes, range(len(axes))).reshape(-1, *shape), x)
-        while (size := x.shape[0]) > 1:
-            a, b, odd = rearrange(lambda v, half=size // 2: jnp.split(v, [half, 2 * half]), x)
-            x = rearrange(lambda *parts: jnp.concatenate(parts), combine(eqn, a, b), odd)
-        return rearrange(lambda v: v[0], x)
+        rest = rearrange(lambda v: jnp.moveaxis(v, axes, range(len(axes))).reshape(-1, *shape), x)
+        while (size := rest.shape[0]) > 1:
+            a, b, odd = rearrange(lambda v, half=size // 2: jnp.split(v, [half, 2 * half]), rest)
+            rest = rearrange(lambda *parts: jnp.concatenate(parts), combine(eqn, a, b), odd)
+        return rearrange(lambda v: v[0], rest)
 
     return rule
 
 
 def factor(eqn: Equation, x: Form, y: Form) -> Form:
     """One step of a product whose order is up to XLA."""
-    return within(multiply(eqn, x.replace(growth=rounding.growth_of(x)), y), _dtype(eqn))
+    return affine.fit_to_type(multiply(eqn, x.replace(growth=rounding.growth_of(x)), y), result_type(eqn))
 
 
-def arg_extreme(eqn: Equation, x: Any) -> Form:
+def arg_extreme(eqn: Equation, x: Operand) -> Form:
     """The range of the indices that no other element is sure to beat."""
-    x = rearrange(
-        lambda v: jnp.moveaxis(v, eqn.params["axes"][0], -1), x if eqn.primitive.name == "argmax" else ar.negate(x)
-    )
-    lead = ar.subtract(*rearrange(lambda v: (v[..., :, None], v[..., None, :]), x)).bounds[1]
-    is_earlier = np.tri(x.shape[-1], k=-1, dtype=bool).reshape((1,) * (lead.ndim - 2) + lead.shape[-2:])
+    x = x if eqn.primitive.name == "argmax" else ar.negate(x)
+    scores = rearrange(lambda v: jnp.moveaxis(v, eqn.params["axes"][0], -1), x)
+    lead = ar.subtract(*rearrange(lambda v: (v[..., :, None], v[..., None, :]), scores)).bounds[1]
+    is_earlier = np.tri(scores.shape[-1], k=-1, dtype=bool).reshape((1,) * (lead.ndim - 2) + lead.shape[-2:])
     is_beaten = (lead < 0) | ((lead <= 0) & is_earlier)  # the first of equals wins
     is_possible = ~is_beaten.any(-1) | jnp.isnan(lead).any((-1, -2))[..., None]
-    first, last = jnp.argmax(is_possible, -1), x.shape[-1] - 1 - jnp.argmax(is_possible[..., ::-1], -1)
+    first, last = jnp.argmax(is_possible, -1), scores.shape[-1] - 1 - jnp.argmax(is_possible[..., ::-1], -1)
     return interval(first.astype(jnp.float64), last.astype(jnp.float64))
 
 
-def _stepped(function: Callable[[jax.Array], jax.Array], x: Any) -> Form:
+def _stepped(function: Callable[[jax.Array], jax.Array], x: Operand) -> Form:
     return interval(*map(function, lift(x).bounds))
 
 
-def step(eqn: Equation, x: Any) -> Form:
-    """A step function that never falls. Its operand may have excess precision, so its result may be rounded."""
-    return rounding.rounded(_stepped(functools.partial(_bind, eqn), x), _dtype(eqn))
+def step_function(eqn: Equation, x: Operand) -> Form:
+    """`floor`, `ceil`, `round` and `sign`, which are monotone. With excess precision, the result is rounded too."""
+    return rounding.rounded(_stepped(as_function(eqn), x), result_type(eqn))
 
 
-def convert(eqn: Equation, x: Any) -> Form:
-    old, new = eqn.invars[0].aval.dtype, _dtype(eqn)
+def convert(eqn: Equation, x: Operand) -> Form:
+    old, new = operand_type(eqn), result_type(eqn)
     if is_float(new):
         return rounding.cast(x, old, new)
     if new == bool:
@@ -302,44 +280,45 @@ def convert(eqn: Equation, x: Any) -> Form:
     if not is_float(old):
         return lift(x)
     whole = _stepped(jnp.trunc, x)  # out of range, the result is up to the device: it does not wrap around
-    return spoil(whole, (whole.bounds[0] >= float(jnp.iinfo(new).min)) & (whole.bounds[1] <= float(jnp.iinfo(new).max)))
+    (low, high), info = whole.bounds, jnp.iinfo(new)
+    return unknown_unless(whole, (low >= float(info.min)) & (high <= float(info.max)))
 
 
-def compare(eqn: Equation, x: Any, y: Any) -> Form:
+def compare(eqn: Equation, x: Operand, y: Operand) -> Form:
     if x is y:  # a test for NaN
-        x, y = spoil(lift(jnp.zeros(lift(x).shape)), ~jnp.isnan(lift(x).radius)), 0.0
+        x, y = unknown_unless(lift(jnp.zeros(lift(x).shape)), ~jnp.isnan(lift(x).radius)), 0.0
     return ar.compare(eqn.primitive.name, x, y)
 
 
-def compare_in_total_order(eqn: Equation, x: Any, y: Any) -> Form:
-    """As in sorting, where -0 comes before +0."""
+def compare_in_total_order(eqn: Equation, x: Operand, y: Operand) -> Form:
+    """The comparison that sorting uses. It puts -0 before +0, so it is unknown if both operands may be 0."""
     (x_low, x_high), (y_low, y_high) = (form.bounds for form in align(x, y))
     is_clear = (x_low > 0) | (x_high < 0) | (y_low > 0) | (y_high < 0)
-    return spoil(ar.compare(eqn.primitive.name.removesuffix("_to"), x, y), is_clear)
+    return unknown_unless(ar.compare(eqn.primitive.name.removesuffix("_to"), x, y), is_clear)
 
 
-def is_finite(eqn: Equation, x: Any) -> Form:
+def is_finite(eqn: Equation, x: Operand) -> Form:
     return ar.truth(jnp.isfinite(lift(x).radius), jnp.zeros(lift(x).shape, bool))
 
 
-def select(eqn: Equation, *args: Any) -> Form:
+def select(eqn: Equation, *args: Operand) -> Form:
     return ar.select(*args)
 
 
-def on_decided(eqn: Equation, *args: Any) -> Form:
-    """An operation on integers, where the cell decides them."""
+def on_decided(eqn: Equation, *args: Operand) -> Form:
+    """Compute an operation on integers that have one value throughout the cell. Otherwise the result is unknown."""
     arrays, is_decided = decided(args, eqn.invars)
-    return spoil(lift(_bind(eqn, *arrays)), is_decided)
+    return unknown_unless(lift(as_function(eqn)(*arrays)), is_decided)
 
 
-def logic(eqn: Equation, *args: Any) -> Form:
+def logic(eqn: Equation, *args: Operand) -> Form:
     """On Booleans, all but `not` and `xor` are monotone. On integers these work bit by bit."""
-    if _dtype(eqn) != bool:
+    if result_type(eqn) != bool:
         return on_decided(eqn, *args)
     if eqn.primitive.name in ("not", "xor"):
         return ar.compare("ne", *(*args, 1.0)[:2])
     ends = [(low > 0, ~(high < 1)) for low, high in map(ar.ends, args)]
-    surely, possibly = (_bind(eqn, *side) for side in zip(*ends, strict=True))
+    surely, possibly = (as_function(eqn)(*side) for side in zip(*ends, strict=True))
     return ar.truth(surely, ~possibly)
 
 
@@ -356,24 +335,24 @@ def _num_products(eqn: Equation) -> int:
     return math.prod(shape) // shape[numbers.rhs_spec[0]]
 
 
-def bilinear(eqn: Equation, x: Any, y: Any) -> Form:
+def bilinear(eqn: Equation, x: Operand, y: Operand) -> Form:
     """Operands may first be rounded to the result's type and, below the highest precision, to bfloat16."""
-    options = {**eqn.params, "preferred_element_type": np.dtype(np.float64), "precision": None}
-    function, dtype, count = functools.partial(eqn.primitive.bind, **options), _dtype(eqn), _num_products(eqn)
+    function = as_function(eqn, preferred_element_type=np.dtype(np.float64), precision=None)
+    dtype, count = result_type(eqn), _num_products(eqn)
     if not is_float(dtype):
         return rounding.summed(ar.bilinear(function, x, y), count, dtype)
     types = [var.aval.dtype for var in eqn.invars]
     x, y = (
-        value if rounding.holds(dtype, old) else within(rounding.cast(value, old, dtype), dtype)
+        value if rounding.holds(dtype, old) else affine.fit_to_type(rounding.cast(value, old, dtype), dtype)
         for value, old in zip((x, y), types, strict=True)
     )
     result, (x, y) = ar.bilinear(function, x, y), map(lift, (x, y))
     # The sum is below its mass by at least as much as it is at the centre.
     cancelled = function(jnp.abs(x.centre), jnp.abs(y.centre)) - jnp.abs(result.centre)
-    flushed = count * floor_of(dtype) * (x.size.max() + y.size.max())  # an operand that is read as 0
+    flushed = count * flush_limit(dtype) * (x.size.max() + y.size.max())  # an operand that is read as 0
     result = result.replace(radius=result.radius + flushed)
     if eqn.primitive.name == "conv_general_dilated":  # the padding's zeros are multiplied by the kernel too
-        result = spoil(result, jnp.isfinite(y.spread).all())
+        result = unknown_unless(result, jnp.isfinite(y.spread).all())
     if count == 1 or x.growth is not None or y.growth is not None:  # a factor may move to the other operand
         result = rounding.regrouped(result, function(rounding.growth_of(x), rounding.growth_of(y)), True, dtype)
     is_highest = eqn.params["precision"] == (lax.Precision.HIGHEST,) * 2
