@@ -131,7 +131,7 @@ def test_a_goal_that_ends_the_run_is_proved(name):
     assert is_proved(GOALS[name]())
 
 
-@pytest.mark.parametrize("name", slow(SHORT, ["a narrow trap"]))
+@pytest.mark.parametrize("name", slow(SHORT, ["a narrow trap", "the opposite comparison"]))
 def test_a_run_that_may_end_short_of_its_goal_is_not_proved(name):
     assert not is_proved(SHORT[name]())
 
