@@ -194,3 +194,11 @@ def test_shapes_that_do_not_fit_are_named(tmp_path):
 def test_saving_a_bare_function_says_how_to_wrap_it(tmp_path):
     with pytest.raises(dpr.InputError, match="wrap it as Policy"):
         dpr.save_policy(jnp.tanh, tmp_path / "policy.onnx", OBS[0])
+
+
+@pytest.mark.parametrize(("name", "value"), [("discrete", True), ("output", 0), ("output", "mu")])
+def test_options_for_onnx_are_refused_for_a_checkpoint(tmp_path, name, value):
+    with pytest.raises(dpr.InputError, match=f"leave out {name}, which applies only to an ONNX file"):
+        dpr.load_policy(tmp_path, **{name: value})
+    with pytest.raises(dpr.InputError, match="is not a Brax PPO checkpoint"):
+        dpr.load_policy(tmp_path, False, output=None)

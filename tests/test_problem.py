@@ -219,3 +219,32 @@ def test_steps_are_limited(field, limit):
 @pytest.mark.parametrize("knots", [[0.0, 1.0, 4.0], np.array([0.0, 1.0, 4.0])], ids=["list", "numpy"])
 def test_piecewise_takes_fixed_knots_at_a_traced_time(knots, kind):
     assert jax.jit(lambda time: dpr.piecewise(knots, time, 10.0, kind))(5.0) == 1
+
+
+@pytest.mark.parametrize("seconds", [0, -1.0, math.inf, math.nan, "0.1", None, [0.1], np.ones(2), np.str_("1"), 1j])
+def test_a_length_of_time_is_one_positive_number(seconds):
+    with pytest.raises(dpr.InputError, match="duration must be a positive number of seconds"):
+        dpr.piecewise([0.0, 1.0], 0.5, seconds)
+    with pytest.raises(dpr.InputError, match="dt must be a positive number of seconds"):
+        dataclasses.replace(SYSTEM, dt=seconds)
+    with pytest.raises(dpr.InputError, match="dt must be a positive number of seconds"):
+        stl.evaluate("x > 0", {"x": [1.0]}, dt=seconds)
+
+
+def test_a_length_of_time_may_be_an_array_and_a_duration_may_be_traced():
+    for dt in (2, np.int64(2), np.float32(2), np.array(2.0), jnp.array(2.0), jnp.bfloat16(2)):
+        assert dataclasses.replace(SYSTEM, dt=dt).dt == 2
+    assert jax.jit(lambda duration: dpr.piecewise([0.0, 4.0], 1.0, duration, "linear"))(2.0) == 2
+
+
+@pytest.mark.parametrize("fraction", [-2, -1.001, math.nan, math.inf, "0.5", None])
+def test_widen_refuses_a_fraction_that_leaves_no_box(fraction):
+    with pytest.raises(dpr.InputError, match="a finite fraction of at least -1"):
+        dpr.Box(x=(0, 4)).widen(fraction)
+
+
+@pytest.mark.parametrize(("fraction", "low", "high"), [(-0.5, 4.5, 5.5), (-1, 5, 5), (0.5, 3.5, 6.5)])
+def test_widen_moves_both_ends_alike_even_if_it_shrinks_or_is_traced(fraction, low, high):
+    box = dpr.Box(x=(4, 6), y=(-6, -4))
+    for wider in (box.widen(fraction), jax.jit(box.widen)(fraction)):
+        assert (wider.low.tolist(), wider.high.tolist()) == ([low, -high], [high, -low])

@@ -117,6 +117,23 @@ def test_nan_survives_a_large_batch(text):
     assert np.isnan(jax.jit(jax.vmap(lambda x: stl.evaluate(text, {"x": x})[0]))(xs)).all()
 
 
+@pytest.mark.parametrize(
+    "text",
+    [
+        "always[0,T] (x < c and t < T)",
+        "const float T = 2; (x < c) unless[T,5] (t > T)",
+        "limit = T; always (once[0 ms,limit ms] (x < c * T))",
+        "eventually[0,T] (x < c)",
+    ],
+)
+def test_a_constant_that_bounds_a_window_cannot_be_bound(text):
+    rule = stl.parse(text, T=2.0, c=1.0)
+    for formula in (rule, rule & (stl.signal("x") > 0), stl.conjuncts(rule)[-1], jax.tree.map(jnp.asarray, rule)):
+        with pytest.raises(InputError, match="'T' is the bound of a window"):
+            formula.bind(T=3.0)
+    assert jax.tree.leaves(rule.bind(c=7.0)) == jax.tree.leaves(stl.parse(text, T=2.0, c=7.0))
+
+
 def test_thresholds_and_functions_can_be_traced():
     signals = {"x": jnp.array([0.3, 1.2, -0.4])}
 

@@ -37,7 +37,8 @@ def load_policy(path: PathLike, discrete: bool = False, *, output: str | int | N
         The policy. The weights and biases of its layers are trainable, and all else is frozen.
 
     Raises:
-        InputError: If the file is missing or damaged, or uses something that dpr does not support.
+        InputError: If the file is missing or damaged, or uses something that dpr does not support, or if
+            `discrete` or `output` is given for a Brax checkpoint.
 
     Example:
         >>> import dpr, pathlib
@@ -49,6 +50,11 @@ def load_policy(path: PathLike, discrete: bool = False, *, output: str | int | N
     if not path.exists():
         raise InputError(f"the policy file '{path}' does not exist")
     if path.is_dir():
+        if discrete or output is not None:
+            raise InputError(
+                f"'{path}' is a folder, and a Brax checkpoint has one continuous action; "
+                f"leave out {'discrete' if discrete else 'output'}, which applies only to an ONNX file"
+            )
         return brax_checkpoint.load(path)
     with as_input_error(f"'{path}' is truncated or is not an ONNX file", *_READ_ERRORS):
         model = onnx.load(path, format="protobuf")

@@ -13,6 +13,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from dpr.errors import InputError, unknown_name
+from dpr.stl.semantics import check_seconds, is_real
 from dpr.types import Array, Scalar
 
 MAX_COORDINATES = 1_000_000  # a search holds thousands of points at once, and each is then 4 MB
@@ -208,20 +209,30 @@ class Box:
         range stays negative in the same way.
 
         Args:
-            fraction: How much to add, relative to the width of the range.
+            fraction: How much to add, relative to the width of the range. It may be traced. A negative one, down to -1,
+                shrinks the range.
 
         Returns:
             The wider box.
+
+        Raises:
+            InputError: If the fraction is below -1 or is not a finite number.
 
         Example:
             >>> import dpr
             >>> dpr.Box(x=(0, 4)).widen(0.5)
             Box(x=(-1.0, 5.0))
         """
-        step = fraction * (self.high - self.low) / 2
-        low = jnp.where(self.low > 0, jnp.maximum(self.low - step, self.low / (1 + fraction)), self.low - step)
-        high = jnp.where(self.high < 0, jnp.minimum(self.high + step, self.high / (1 + fraction)), self.high + step)
-        return Box.tree_unflatten(self.shapes, (low, high))
+        if not isinstance(fraction, jax.core.Tracer):
+            given = np.asarray(fraction) if is_real(fraction) else np.nan
+            if not np.all((given >= -1) & (given < np.inf)):
+                raise InputError(
+                    f"widen takes a finite fraction of at least -1, which leaves only the centre, not {fraction!r}"
+                )
+        step, growth = fraction * (self.high - self.low) / 2, 1 + jnp.maximum(fraction, 0)
+        low = jnp.where(self.low > 0, jnp.maximum(self.low - step, self.low / growth), self.low - step)
+        high = jnp.where(self.high < 0, jnp.minimum(self.high + step, self.high / growth), self.high + step)
+        return Box.tree_unflatten(self.shapes, (jnp.minimum(low, high), high))  # rounding may cross them at -1
 
     def __repr__(self) -> str:
         return f"Box({', '.join(f'{name}=({low!s}, {high!s})' for name, (low, high) in self.bounds.items())})"
@@ -318,6 +329,8 @@ def piecewise(
     """
     if kind not in ("constant", "linear"):
         raise unknown_name("kind of signal", kind, ("constant", "linear"))
+    if not isinstance(duration, jax.core.Tracer):
+        check_seconds("duration", duration)
     knots, last = jnp.asarray(knots), len(knots) - 1
     if kind == "constant":  # the factor 1 + 1e-6 puts a time on a boundary in the later piece, despite rounding
         return knots[jnp.clip(jnp.floor(time * (len(knots) / duration) * (1 + 1e-6)).astype(int), 0, last)]

@@ -1,7 +1,6 @@
 """A simulator."""
 
 import dataclasses
-import math
 import numbers
 from collections.abc import Callable, Mapping
 
@@ -9,6 +8,7 @@ import jax
 
 from dpr.errors import InputError
 from dpr.problem.conditions import Env
+from dpr.stl.semantics import check_seconds
 from dpr.types import Action, Observation, Scalar, State
 
 MAX_HORIZON = 10_000_000  # steps; a run's whole trace is kept, and each signal of one run is then 40 MB
@@ -66,8 +66,7 @@ class System:
             check_steps(name, value := getattr(self, name))
             if value > limit:
                 raise InputError(f"{name} is {value:,} steps, and the limit is {limit:,}; shorten it, or lengthen dt")
-        if not 0 < self.dt < math.inf:
-            raise InputError(f"dt must be a positive number of seconds, not {self.dt!r}")
+        check_seconds("dt", self.dt)
         object.__setattr__(self, "dt", float(self.dt))
 
     @property

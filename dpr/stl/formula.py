@@ -28,6 +28,14 @@ class End(enum.Enum):
 
 END = End.END
 """As the end of a window, the last sample of the run. `math.inf` means all time instead."""
+
+
+class NamedBound(float):
+    """A bound of a window, in seconds, that the text gave as a named constant. `Formula.bind` refuses that name."""
+
+    name: str
+
+
 Window = tuple[float, float | End]
 WHOLE_RUN: Window = (0.0, END)
 Operand: TypeAlias = "Formula | Scalar"
@@ -145,7 +153,7 @@ class Formula:
             stack.extend(reversed(top.args))
 
     def bind(self, **values: Scalar) -> Formula:
-        """Give new values to named constants. A window keeps the bounds that it was parsed with.
+        """Give new values to named constants.
 
         Args:
             **values: A number, which may be traced, for each constant to change.
@@ -153,12 +161,21 @@ class Formula:
         Returns:
             The same formula with those values.
 
+        Raises:
+            InputError: If a name is unknown, or is also the bound of a window, which is fixed when the text is parsed.
+
         Example:
             >>> from dpr import stl
             >>> rule = stl.parse("x < limit", limit=1.0)
             >>> stl.evaluate(rule.bind(limit=5.0), {"x": [3.0]}).tolist()
             [2.0]
         """
+        for bound in (bound for part in self.walk() if part.op in FUTURE | PAST for bound in part.detail or ()):
+            if isinstance(bound, NamedBound) and bound.name in values:
+                raise InputError(
+                    f"the constant '{bound.name}' is the bound of a window, so it cannot be bound or swept; "
+                    "parse the rule again for each value, or give the window a constant of its own"
+                )
         known = {part.detail for part in self.walk() if part.op == "constant" and part.detail}
         for name in values.keys() - known:
             raise unknown_name("constant", name, known)
@@ -215,10 +232,14 @@ def _as_formula(value: Operand) -> Formula:
     return Formula("constant", value=value)
 
 
+def _seconds(bound: float) -> float:
+    return bound if isinstance(bound, NamedBound) else float(bound)
+
+
 def _window(op: str, window: Window) -> Window:
     try:
         start, end = window
-        start, seconds = float(start), math.inf if end is END else float(end)
+        start, seconds = _seconds(start), math.inf if end is END else _seconds(end)
     except (TypeError, ValueError, OverflowError):
         raise InputError(f"the window of '{op}' must be (start, end) in seconds; its end may be stl.END") from None
     if not 0 <= start <= seconds or math.isinf(start):

@@ -324,6 +324,7 @@ class _Builder(lark.visitors.Transformer_NonRecursive):
     def bound(self, minus: lark.Token | None, token: lark.Token, unit: lark.Token | None) -> _Bound:
         if unit is not None and unit.lower() not in _UNITS:
             raise unknown_name("unit", unit, _UNITS)
+        named = None
         if token.type == "NUMBER":
             value = self.number(token).detail
         elif token in self.names:
@@ -335,7 +336,11 @@ class _Builder(lark.visitors.Transformer_NonRecursive):
             return END, unit
         if not isinstance(value, numbers.Real):
             raise InputError(f"the bound '{token}' must be a constant, 'end' or 'inf', and cannot be traced")
-        return (-1 if minus else 1) * float(value) / _UNITS[(unit or "s").lower()], unit
+        seconds = (-1 if minus else 1) * float(value) / _UNITS[(unit or "s").lower()]
+        if named is not None and named.op == "constant":
+            seconds = f.NamedBound(seconds)
+            seconds.name = named.detail
+        return seconds, unit
 
     def window(self, first: _Bound, last: _Bound) -> Window:
         (start, start_unit), (end, end_unit) = first, last

@@ -7,6 +7,7 @@ import warnings
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
 from dpr.errors import InputError
 from dpr.stl.algebra import Algebra, Exact, Smooth, SmoothingError, SmoothingMode
@@ -38,6 +39,17 @@ def _parsed(formula: Formula | str) -> Formula:
     return read(formula).formula if isinstance(formula, str) else formula
 
 
+def check_seconds(name: str, seconds: Scalar) -> None:
+    """Refuse a length of time that is not one positive, finite number."""
+    if not (is_real(seconds) and np.size(seconds) == 1 and 0 < seconds < math.inf):
+        raise InputError(f"{name} must be a positive number of seconds, not {seconds!r}")
+
+
+def is_real(value: object) -> bool:
+    """Whether it is a real number or an array of them, and so not text, None or a list."""
+    return isinstance(value, numbers.Real) or (hasattr(value, "dtype") and jnp.can_cast(value.dtype, np.float64))
+
+
 def prepare(formula: Formula | str, signals: Signals, dt: float) -> tuple[Formula, dict[str, jax.Array]]:
     """Parse the formula and check it against the trace."""
     formula = _parsed(formula)
@@ -45,8 +57,7 @@ def prepare(formula: Formula | str, signals: Signals, dt: float) -> tuple[Formul
     lengths = {name: len(values) if values.ndim else 0 for name, values in arrays.items()}
     if len(set(lengths.values())) != 1 or 0 in lengths.values():
         raise InputError(f"signals need the same, positive number of samples on their first axis: {lengths}")
-    if not 0 < dt < math.inf:
-        raise InputError(f"dt must be positive, not {dt}")
+    check_seconds("dt", dt)
     check_names(formula, arrays)
     needed, length = reach(formula, dt) + 1, max(lengths.values())
     if needed > length:
