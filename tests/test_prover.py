@@ -86,6 +86,12 @@ GOALS = {
     "strict at zero in float16": lambda: climb(
         "eventually (x < 0)", lambda x: x < 0, lambda x: x - 0.3, init=lambda x: x.astype(jnp.float16)
     ),
+    "strict at zero in bfloat16": lambda: climb(
+        "eventually (x < 0)", lambda x: x < 0, lambda x: x - 0.3, init=lambda x: x.astype(jnp.bfloat16)
+    ),
+    "strict at a constant that is zero": lambda: climb(
+        dpr.stl.parse("eventually (x < ground)", ground=0.0), lambda x: x < 0, lambda x: x - 0.3
+    ),
     "a car": lambda: climb("eventually (p >= 0.45)", lambda s: (s[0] >= 0.45) & (s[1] >= 0), **CAR),
     "a band in a vector": lambda: climb("eventually (abs(s[0] - 0.5) <= 0.3)", lambda s: abs(s[0] - 0.5) <= 0.3, **CAR),
     "all of a vector": lambda: climb("eventually (s[0] >= 0.1 and s[1] >= 0.1)", lambda s: (s >= 0.1).all(), **CAR),
@@ -119,6 +125,9 @@ SHORT = {
     ),
     "a NaN that hides the end": lambda: climb(
         "always (x <= 1.05)", lambda x: jnp.maximum(x, jnp.sqrt(-1 - x)) >= 0.7, horizon=2
+    ),
+    "a subnormal float32, on a device that compares it": lambda: climb(
+        "eventually (1e30 * x >= 1e-9)", lambda x: x > 0, jnp.ones_like, horizon=2
     ),
     "a subnormal float16": lambda: climb(
         "eventually (x >= 0.00005)", lambda x: x > 0, jnp.ones_like, init=lambda x: (x / 1000).astype(jnp.float16)

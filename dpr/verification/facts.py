@@ -7,6 +7,10 @@ XLA may compute one expression twice with two results, for example once with a f
 one result then says nothing about the other. So a value is narrowed only if it is *determined*, that is, the same
 in every evaluation. That holds for a value in memory, and for the result of exact operations and at most one
 float32 or float64 addition on such values.
+
+Some devices read a subnormal number as 0 and others do not, so a value above 0 may be the least subnormal number.
+The prover cannot compute with that number in float64. There the least normal one stands for it, as a mere sign,
+and `without_sign_marks` has to remove it before arithmetic takes it for a size.
 """
 
 import functools
@@ -19,10 +23,10 @@ import numpy as np
 from jax import lax
 
 from dpr.types import PyTree, Scalar
-from dpr.verification import affine
+from dpr.verification import affine, rounding
 from dpr.verification.affine import Form, is_float
 from dpr.verification.interpreter import Entry
-from dpr.verification.types import Bounds, DType, as_function, operand_type, result_type
+from dpr.verification.types import Bounds, DType, Equation, as_function, operand_type, result_type
 from dpr.verification.values import Value, bounds, is_concrete, map_forms
 
 # A value's origin: it is as good as stored, it has passed one addition, or it is not determined.
@@ -43,9 +47,6 @@ class _Name(NamedTuple):
 
     def __neg__(self) -> "_Name":
         return _Name(self.key, -self.sign)
-
-
-_ZERO = _Name(("number", 0))
 
 
 class Facts:
@@ -89,15 +90,10 @@ class Facts:
         origin, names = max(map(self._origin, entry.args), default=_UNDETERMINED), list(map(self._name, entry.args))
         if name == "in_memory":
             return _STORED, own if origin == _UNDETERMINED else names[0]
-        if origin == _UNDETERMINED:
+        if origin == _UNDETERMINED or name.endswith("_to"):  # a total order tells -0 from 0, which names do not
             return _UNDETERMINED, own
-        if name in ("add", "sub"):
-            a, b = names[0], names[1] if name == "add" else -names[1]
-            # In these types `affine.fit_to_type` flushes the smallest numbers, so x - 0 would lose the fact that x > 0.
-            if dtype in (np.float16, np.float64) and _ZERO in names:
-                return origin, a if names[1] == _ZERO else b
-            if origin == _STORED and dtype in (np.float32, np.float64):
-                return _SUM, self._sum_of(a, b)
+        if name in ("add", "sub") and origin == _STORED and dtype in (np.float32, np.float64):
+            return _SUM, self._sum_of(names[0], names[1] if name == "add" else -names[1])
         if name in ("neg", "abs") and is_float(dtype):
             return (origin, -names[0]) if name == "neg" else (_STORED, _Name(("abs", names[0].key)))
         own = _Name((entry.operation, position, *names))
@@ -115,7 +111,7 @@ class Facts:
         for entry in self._tape:
             results = entry.results
             if any(id(arg) in new for arg in entry.args):
-                results = entry.operation(*(new.get(id(arg), arg) for arg in entry.args))
+                results = _repeated(entry, [new.get(id(arg), arg) for arg in entry.args])
             for old, result in zip(entry.results, results, strict=True):
                 if self._is_determined_form(old) and (name := self._name(old)).key in self._ranges:
                     result = _narrowed(result, *_signed(name.sign, *self._ranges[name.key]))
@@ -130,8 +126,7 @@ class Facts:
         """
         if not isinstance(value, Form) or id(value) not in self._sources:
             return
-        # A comparison with NaN is false whatever the NaN was computed from, so a value that may be NaN tells nothing.
-        low, high = _only_where(~jnp.isnan(value.radius), *_onto(value.shape, low, high))
+        low, high = _only_where(_is_number(value), *_onto(value.shape, low, high))
         if is_kept and self._is_determined_form(value):
             self._record(self._name(value), low, high)
         entry = self._sources[id(value)]
@@ -161,6 +156,40 @@ class Facts:
         self._ranges[name.key] = jnp.fmax(before[0], low), jnp.fmin(before[1], high)
 
 
+def without_sign_marks(value: Value, dtype: DType) -> Value:
+    """A narrowed value, made fit for arithmetic."""
+    return affine.fit_to_type(value, dtype) if isinstance(value, Form) and dtype == np.float64 else value
+
+
+def _repeated(entry: Entry, args: list[Value]) -> Sequence[Value]:
+    """The results of an operation on narrowed operands."""
+    eqn, name, dtype = entry.eqn, entry.eqn.primitive.name, result_type(entry.eqn)
+    if name == "in_memory" or name in _SELECTIONS or not is_float(dtype):
+        return entry.operation(*args)
+    operands = {id(x): without_sign_marks(x, var.aval.dtype) for x, var in zip(args, eqn.invars, strict=True)}
+    results = entry.operation(*(operands[id(x)] for x in args))
+    # Every rule allows for a small result to be flushed, so the margin of the goal x > 0 would lose its sign.
+    kept = _range_if_unchanged(eqn, args)
+    return results if kept is None else map_forms(lambda form: _narrowed(form, *kept), results)
+
+
+def _range_if_unchanged(eqn: Equation, args: list[Value]) -> Bounds | None:
+    """The range of a result that is just an operand: after a cast to a wider type, or the addition of an exact 0."""
+    name = eqn.primitive.name
+    if name == "convert_element_type" and rounding.holds(result_type(eqn), operand_type(eqn)):
+        return bounds(args[0])
+    if name not in ("add", "sub") or all(isinstance(x, Form) for x in args):
+        return None
+    side = int(isinstance(args[1], Form))
+    sign = -1 if name == "sub" and side else 1
+    return _only_where(bounds(args[1 - side])[0] == 0, *_signed(sign, *bounds(args[side])))
+
+
+def _is_number(form: Form) -> jax.Array:
+    """A comparison with NaN is false whatever the NaN was computed from, so a value that may be NaN tells nothing."""
+    return ~jnp.isnan(form.radius)
+
+
 def _only_where(holds: jax.Array, low: Scalar, high: Scalar) -> Bounds:
     """This range where `holds`, and no constraint elsewhere."""
     return jnp.where(holds, low, -jnp.inf), jnp.where(holds, high, jnp.inf)
@@ -178,6 +207,11 @@ def _onto(shape: tuple[int, ...], low: Scalar, high: Scalar) -> Bounds:
     return (low.max(axes).reshape(shape), high.min(axes).reshape(shape)) if axes else (low, high)
 
 
+def _least_positive(dtype: DType) -> float:
+    """The least number of the type that is above 0, or in float64 the mark that stands for it."""
+    return max(float(jnp.finfo(dtype).smallest_subnormal), float(np.finfo(np.float64).tiny))
+
+
 @functools.partial(jax.jit, static_argnums=(2, 3))
 def _separated(low: jax.Array, high: jax.Array, is_strict: bool, dtype: DType) -> tuple[jax.Array, ...]:
     """The least x, the greatest y and the least computed x - y, if low ≤ y ≤ x ≤ high, or y < x if it is strict."""
@@ -186,13 +220,11 @@ def _separated(low: jax.Array, high: jax.Array, is_strict: bool, dtype: DType) -
     if not is_float(dtype):
         return low + 1, high - 1, jnp.ones(())
     tiny, half = affine.flush_limit(dtype), float(jnp.finfo(dtype).eps) / 2 if dtype.itemsize > 2 else 0.0
-    # A comparison reads a subnormal number as 0, except in float16, which it widens first.
-    smallest = float(jnp.finfo(dtype).smallest_subnormal if dtype == np.float16 else jnp.finfo(dtype).tiny)
 
     def step(x: jax.Array) -> jax.Array:
         """A lower bound on the gap to the next number of the type if x is such a number, and otherwise 0."""
-        is_number = lax.reduce_precision(x, jnp.finfo(dtype).nexp, jnp.finfo(dtype).nmant) == x
-        return jnp.where(x == 0, smallest, jnp.where(is_number & jnp.isfinite(x), half * jnp.abs(x), 0))
+        is_in_type = lax.reduce_precision(x, jnp.finfo(dtype).nexp, jnp.finfo(dtype).nmant) == x
+        return jnp.where(x == 0, _least_positive(dtype), jnp.where(is_in_type & jnp.isfinite(x), half * jnp.abs(x), 0))
 
     is_clear = (low * half > tiny) | (high * half < -tiny)  # near 0, the difference of two numbers may be flushed
     least, most = low + step(low), high - step(high)

@@ -29,7 +29,7 @@ from dpr.stl.predicates import margin, nested
 from dpr.types import PyTree, State
 from dpr.verification import affine, intervals
 from dpr.verification.affine import Form
-from dpr.verification.facts import Facts
+from dpr.verification.facts import Facts, without_sign_marks
 from dpr.verification.interpreter import Interpreter
 from dpr.verification.loops import advance_where, scan, stored
 from dpr.verification.reduction import reduce
@@ -234,7 +234,8 @@ class Reach:
         facts = Facts(interpreter.tape.values(), leaves(inputs))
         low, high = bounds(run.is_done)
         ending = Ending(~(high < 1), ~(low > 0), self._sample(run, *facts.assuming(run.is_done, True, seen)))
-        return facts.assuming(run.is_done, False, run)._replace(is_done=_GOING), ending
+        going = facts.assuming(run.is_done, False, run)._replace(is_done=_GOING)
+        return jax.tree.map(lambda shape, x: without_sign_marks(x, shape.dtype), self.start.shapes, going), ending
 
     def _conditions(self, problem: Problem, low: jax.Array, high: jax.Array) -> Form:
         """The conditions in a cell of the unit cube, with one symbol for each free coordinate."""
