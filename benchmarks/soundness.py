@@ -1,6 +1,7 @@
 """The prover's bounds against executed runs: python -m benchmarks.soundness FIRST_SEED COUNT [--workers N]
 
 Each seed is one generated program. A fault is printed with its program, and `SEED 1` replays it alone.
+With `--suite conditions`, each is a condition such as `done`, and the bounds are those that assuming it narrows.
 With `--teeth`, it breaks the prover's rules one at a time, and says how many programs it takes to notice.
 """
 
@@ -21,14 +22,20 @@ import warnings
 import jax
 
 from benchmarks.differential import broken_rules, closed_loop
-from benchmarks.differential.cells import cells
 from benchmarks.differential.compare import FAULTS, Result, compare, execute, primitives
-from benchmarks.differential.programs import generate
+from benchmarks.differential.suites import SUITES
 
 CHUNK = 125  # programs that are compiled together
 CHUNKS_IN_A_LIFE = 200  # of a worker, whose caches make it faster and larger as it goes
 MAX_MEMORY = 6 * 2**30  # bytes, at which a worker is replaced early
 LOOP_EVERY = 499  # seeds, for a program that is also put in a closed loop; a prime, so that some are optimised
+OUTCOMES = {
+    "finite": "finite on most cells",
+    "loose": "on fewer",
+    "narrowed": "with a number narrowed",
+    "unchanged": "with none",
+    "refused": "refused by name",
+}
 OPTIMISE_HELP = """seeds for each program that is compiled just as dpr compiles it. The others keep XLA's rewrites and
 fusions, but not LLVM's optimisations, such as fused multiply-adds, which take two thirds of the time to compile"""
 
@@ -65,8 +72,7 @@ class Tally:
     def __str__(self):
         def shares(counts):
             faults = f"{counts['unsound']} unsound, {counts['crash']} crashes"
-            kinds = {"finite": "finite on most cells", "loose": "on fewer", "refused": "refused by name"}
-            return faults + "".join(f", {counts[k] / max(counts.total(), 1):.1%} {text}" for k, text in kinds.items())
+            return faults + "".join(f", {counts[k] / counts.total():.1%} {OUTCOMES[k]}" for k in OUTCOMES if counts[k])
 
         return (
             f"{self.outcomes.total():,} programs ({len(self.digests):,} distinct): {shares(self.outcomes)}\n"
@@ -76,17 +82,18 @@ class Tally:
         )
 
 
-def check(seeds, loop_every=LOOP_EVERY, optimise_every=1):
+def check(seeds, loop_every=LOOP_EVERY, optimise_every=1, suite="programs"):
     tally, start = Tally(), time.process_time()
+    generate, claim, build = SUITES[suite]
     generated = [generate(seed, seed % optimise_every == 0) for seed in seeds]
-    for (program, jaxpr), result in zip(generated, compare(generated), strict=True):
+    for (program, jaxpr), result in zip(generated, compare(generated, claim), strict=True):
         tally.record(tally.outcomes, program, result)
         if result.outcome == "unrunnable":
             continue
         if (program.seed + 1) % loop_every == 0:
-            tally.record(tally.loops, program, closed_loop.compare(program))
+            tally.record(tally.loops, program, closed_loop.compare(program, build))
         tally.primitives |= (used := primitives(jaxpr.jaxpr))
-        tally.bounded |= used if result.outcome == "finite" else set()
+        tally.bounded |= used if result.outcome in ("finite", "narrowed") else set()
     tally.seconds = time.process_time() - start
     return tally
 
@@ -128,8 +135,9 @@ class Worker:
             tally = self.check(seeds[: len(seeds) // 2])
             tally += self.check(seeds[len(seeds) // 2 :])
             return tally
+        generate, claim, _ = SUITES[self.settings["suite"]]
         program, tally = generate(seeds[0], seeds[0] % self.settings["optimise_every"] == 0)[0], Tally()
-        outcome = "crash" if self.call(_can_run, program) else "unrunnable"
+        outcome = "crash" if self.call(_can_run, program, claim.cells(program)) else "unrunnable"
         tally.record(tally.outcomes, program, Result(outcome, "the process died"))
         return tally
 
@@ -138,8 +146,8 @@ def _is_large():
     return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024) > MAX_MEMORY
 
 
-def _can_run(program):
-    return bool(execute([(program, program.trace())], [cells(program)]))
+def _can_run(program, cells):
+    return bool(execute([(program, program.trace())], [cells]))
 
 
 def run(seeds, num_workers, **settings):
@@ -166,10 +174,10 @@ def run(seeds, num_workers, **settings):
     return tally
 
 
-def teeth():
+def teeth(suite):
     _prepare_worker()
     num_missed = 0
-    for name in broken_rules.FAULTS:
+    for name in [name for name, fault in broken_rules.FAULTS.items() if fault.suite == suite]:
         count = broken_rules.programs_needed(name)
         print(f"{name:34}", f"caught by program {count:,}" if count else "missed", flush=True)
         num_missed += not count
@@ -180,15 +188,17 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("first_seed", type=int, nargs="?", default=0)
     parser.add_argument("count", type=int, nargs="?", default=1000)
+    parser.add_argument("--suite", choices=SUITES, default="programs")
     parser.add_argument("--teeth", action="store_true")
     parser.add_argument("--workers", type=int, default=1, help="processes")
     parser.add_argument("--loop-every", type=int, default=LOOP_EVERY, help="seeds for each closed loop")
     parser.add_argument("--optimise-every", type=int, default=1, help=OPTIMISE_HELP)
     options = parser.parse_args()
     if options.teeth:
-        return teeth()
+        return teeth(options.suite)
     seeds = range(options.first_seed, options.first_seed + options.count)
-    tally = run(seeds, options.workers, loop_every=options.loop_every, optimise_every=options.optimise_every)
+    settings = {name: getattr(options, name) for name in ("suite", "loop_every", "optimise_every")}
+    tally = run(seeds, options.workers, **settings)
     print(tally)
     return int(bool(tally.faults))
 

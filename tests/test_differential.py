@@ -1,11 +1,13 @@
 """A slice of the differential test of the prover, and checks that the test itself can fail."""
 
+import dataclasses
+
 import jax
 import numpy as np
 import pytest
 
 from benchmarks import soundness
-from benchmarks.differential import broken_rules, closed_loop, compare
+from benchmarks.differential import broken_rules, closed_loop, compare, conditions, goals, narrowing
 from benchmarks.differential.cells import cells
 from benchmarks.differential.programs import Program, generate
 
@@ -36,6 +38,43 @@ def test_the_bound_on_a_closed_loop_holds():
     assert closed_loop.compare(written("jnp.where(x > 0.5, x * y, 0.1 - x)")) == ("finite", "")
 
 
+@pytest.mark.parametrize("seeds", [range(3, 7), pytest.param(range(7, 301), marks=pytest.mark.exhaustive)])
+def test_narrowed_bounds_hold_where_a_generated_condition_is_as_assumed(seeds):
+    tally = soundness.check(seeds, optimise_every=5, suite="conditions")
+    assert not tally.faults, "\n".join(tally.faults)
+    assert tally.outcomes.total() == len(seeds)
+    assert tally.outcomes["narrowed"] >= len(seeds) / 2
+
+
+@pytest.mark.exhaustive
+def test_a_loop_that_a_condition_ends_shows_a_false_conclusion_from_it():
+    source = "def program(x, y):\n    return x[0] >= x[1], x[0], x[1], x[0] >= x[1]"
+    parts = ["first", "second", "flag"], [conditions.Comparison("first", ">=", "second")]
+    program = conditions.Condition(1, source, (4,), "float32", False, "unoptimised", False, *parts)
+    assert closed_loop.compare(program, goals.build).outcome in ("finite", "loose")
+    # Another seed gives other rules. With the same ones, the sound prover would be taken from the cache.
+    with broken_rules.broken(broken_rules.FAULTS["a - b is mistaken for b - a"]):
+        assert closed_loop.compare(dataclasses.replace(program, seed=2), goals.build).outcome == "unsound"
+
+
+def narrowed(condition, value, dtype):
+    """Bounds on a value for x in [-1, 1], if the condition holds."""
+    source = f"def program(x, y):\n    x = stored(x)\n    return {condition}, {value}"
+    program = Program(1, source, (), dtype, dtype == "float64", "unoptimised", False)
+    low, high = compare.bounds(program, program.trace(), -np.ones((2, 1)), np.ones((2, 1)), False, narrowing.CHECK)[1]
+    return low.item(), high.item()
+
+
+@pytest.mark.parametrize("dtype", ["float32", slow("bfloat16"), slow("float16"), slow("float64")])
+def test_a_number_above_zero_may_be_subnormal_and_its_margin_keeps_its_sign(dtype):
+    """A GPU compares subnormal numbers, so runs on a CPU cannot show this."""
+    least = float(jax.numpy.finfo(dtype).smallest_subnormal)
+    assert not narrowed("x > 0", "jnp.log(x)", dtype)[0] > np.log(least)
+    assert narrowed("x > 0", "(x - 0).astype(float)", dtype)[0] > 0
+    assert narrowed("x < 0", "(0 - x).astype(float)", dtype)[0] > 0
+    assert narrowed("x >= 0", "(x - 0).astype(float)", dtype)[0] == 0
+
+
 def test_a_seed_gives_one_program_whose_points_are_in_their_cells():
     for seed in range(30):
         program = generate(seed)[0]
@@ -59,7 +98,7 @@ def test_a_seed_gives_one_program_whose_points_are_in_their_cells():
     ],
 )
 def test_the_comparison_has_no_tolerance_and_sees_runs_that_are_not_finite(monkeypatch, body, low, high, outcome):
-    def bounds(program, jaxpr, lows, highs, is_compiled):
+    def bounds(program, jaxpr, lows, highs, is_compiled, check):
         return [tuple(np.full(lows.shape[1:], end, float) for end in (low, high))]
 
     monkeypatch.setattr(compare, "bounds", bounds)

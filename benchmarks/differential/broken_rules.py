@@ -12,9 +12,8 @@ import jax.numpy as jnp
 from jax import lax
 
 from benchmarks.differential import compare
-from benchmarks.differential.cells import cells
-from benchmarks.differential.programs import generate
-from dpr.verification import affine, arithmetic, interpreter, rounding
+from benchmarks.differential.suites import SUITES
+from dpr.verification import affine, arithmetic, facts, interpreter, rounding
 from dpr.verification.affine import Form, is_float, lift
 from dpr.verification.functions import CURVES
 from dpr.verification.primitives import RULES
@@ -26,6 +25,7 @@ CHUNK = 100
 class Fault(NamedTuple):
     primitives: set[str]  # a program with none of these is not bounded, since the fault cannot show in it
     patch: Callable  # () -> a context in which the prover has the fault
+    suite: str = "programs"
 
 
 def _rule(name, broken):
@@ -99,6 +99,22 @@ def _one_tangent():
     return mock.patch.dict(CURVES, tanh=curve._replace(tangent_points=lambda slope: curve.tangent_points(slope)[:1]))
 
 
+def _fact(names, owner, name, broken):
+    """A fault in what the prover concludes from a condition. `broken` takes the right function and its arguments."""
+    right = getattr(owner, name)
+    replaced = functools.partial(mock.patch.object, owner, name, lambda *args: broken(right, *args))
+    return Fault(set(names.split()), replaced, "conditions")
+
+
+def _ordered_by_hash(right, self, a, b):
+    """The names of two slices of one array have the same hash."""
+    return right(self, a, b)._replace(sign=min(a, b, key=lambda name: hash(name.key)).sign)
+
+
+def _never_subnormal(wrong):
+    return lambda right, dtype: affine.flush_limit(dtype) if dtype == wrong else right(dtype)
+
+
 FAULTS = {
     "a sum is not rounded": _rule("add", lambda right, eqn, x, y: arithmetic.add(x, y)),
     "sums are not regrouped": _rule("add", _never_regrouped),
@@ -116,19 +132,26 @@ FAULTS = {
     "gather ignores its mode": _misread("gather", mode=lax.GatherScatterMode.CLIP),
     "scatter ignores its update": Fault({"scatter"}, _any_update),
     "cond takes one branch": _function("cond", interpreter, "choose", _first_branch),
+    "a - b is mistaken for b - a": _fact("slice split unstack", facts.Facts, "_sum_of", _ordered_by_hash),
+    "the parts of a split are one": _fact("split unstack", facts.Facts, "_describe", lambda f, s, e, _: f(s, e, 0)),
+    "a NaN narrows its operands": _fact("max min", facts, "_is_number", lambda *_: True),
+    "a float16 above 0 is normal": _fact("lt le gt ge", facts, "_least_positive", _never_subnormal(jnp.float16)),
+    "a float64 above 0 is above 1e-150": _fact("lt le gt ge", facts, "_least_positive", _never_subnormal(jnp.float64)),
 }
 
 
 @functools.cache
-def _executed(first):
-    """Programs with their cells and runs, which all the faults share."""
+def _executed(suite, first):
+    """The arguments of `compare.judge` for a chunk of programs, which all the faults share."""
+    generate, check, _ = SUITES[suite]
     generated = [generate(seed) for seed in range(first, first + CHUNK)]
-    inputs = [cells(program) for program, _ in generated]
-    return [(*pair, *rest) for pair, *rest in zip(generated, inputs, compare.execute(generated, inputs), strict=True)]
+    inputs = [check.cells(program) for program, _ in generated]
+    outputs = compare.execute(generated, inputs)
+    return [(*pair, *rest, check) for pair, *rest in zip(generated, inputs, outputs, strict=True)]
 
 
 @contextlib.contextmanager
-def _broken(fault):
+def broken(fault):
     jax.clear_caches()  # they hold the traces of the rules
     try:
         with fault.patch():
@@ -140,10 +163,10 @@ def _broken(fault):
 def programs_needed(name):
     """How many programs it takes, from seed 0, to find an unsound bound that the real prover does not have."""
     fault = FAULTS[name]
-    cases = itertools.chain.from_iterable(map(_executed, range(0, MAX_PROGRAMS, CHUNK)))
+    cases = itertools.chain.from_iterable(_executed(fault.suite, first) for first in range(0, MAX_PROGRAMS, CHUNK))
     cases = (case for case in cases if fault.primitives & compare.primitives(case[1].jaxpr))
     while True:
-        with _broken(fault):
+        with broken(fault):
             case = next((case for case in cases if compare.judge(*case).outcome == "unsound"), None)
         if case is None or compare.judge(*case).outcome not in compare.FAULTS:
             return case and case[0].seed + 1

@@ -1,7 +1,8 @@
-"""Puts a generated program in a closed loop, and compares the proof's lower bound with `dpr.robustness`."""
+"""Puts a generated program in a closed loop, and compares the proof's lower bound with the robustness of runs."""
 
 import random
 import traceback
+from typing import NamedTuple
 from unittest import mock
 
 import jax
@@ -12,6 +13,7 @@ import dpr
 from benchmarks.differential.compare import Result
 from benchmarks.differential.evaluator import ONE_THREAD, QUICKLY
 from dpr.evaluate import compiler
+from dpr.rollout import judge
 from dpr.verification.cells import Cells
 from dpr.workflows.prove import bounder
 
@@ -29,8 +31,15 @@ RULES = [
 ]
 
 
+class Loop(NamedTuple):
+    problem: dpr.Problem
+    policy: dpr.Policy | None
+    specs: dict[str, dpr.stl.Formula]  # to check, by their text; they differ from the problem's only in constants
+    description: str
+
+
 def build(program):
-    """A problem whose step calls the program on the state and the action, a policy, and a description of both."""
+    """A loop whose step calls the program on the state and the action."""
     rng, function, dtype = random.Random(program.seed), program.function(), program.dtype
     threshold, gain = rng.choice([-1, -0.5, 0, 0.25, 1, 2]), rng.choice([0.1, 0.25, 1.0])
     horizon, hold = rng.randint(3, 7), rng.choice([1, 1, 2, 3])
@@ -63,8 +72,8 @@ def build(program):
     )
     box = dpr.Box(x=(np.full(program.shape, -2.0), 2.0), push=(0.0, 1.0))
     weights = np.random.default_rng(program.seed).normal(size=(4, 4)) / 2
-    description = f"{spec}; {horizon=}, {hold=}, {gain=}, {ending=}, {network=}"
-    return dpr.Problem(system, box, spec), dpr.Policy(apply, (weights[:, :3], weights[:, 3])), description
+    problem, policy = dpr.Problem(system, box, spec), dpr.Policy(apply, (weights[:, :3], weights[:, 3]))
+    return Loop(problem, policy, {spec: problem.spec}, f"{horizon=}, {hold=}, {gain=}, {ending=}, {network=}")
 
 
 def sample(seed, dim):
@@ -77,26 +86,47 @@ def sample(seed, dim):
     return Cells(low / GRID, (low + width) / GRID), (low[:, None] + np.round(share * width[:, None])) / GRID
 
 
-def compare(program):
-    options = compiler.options() | (QUICKLY if program.execution == "unoptimised" else ONE_THREAD)
+def _scorer(problem, policy, points):
+    """A function from a formula to the scores [C, P] of the runs, in which the sign of a tie says whether it holds."""
+    envs = problem.box.unpack(problem.box.low + (problem.box.high - problem.box.low) * points)
+    envs = jax.tree.map(lambda x: x.reshape(-1, *x.shape[2:]).astype(problem.box.low.dtype), envs)
+
+    @jax.jit
+    def scores(spec, envs):
+        judged = problem.replace(spec=spec)
+        return jax.lax.map(lambda env: judge(judged, dpr.simulate(problem, policy, env)).score, envs)
+
+    return lambda spec: np.asarray(scores(spec, envs), float).reshape(NUM_CELLS, NUM_POINTS)
+
+
+def _without_ties(scores):
+    return np.where(np.abs(scores) <= np.finfo(np.float32).tiny, 0, scores)
+
+
+def compare(program, build=build):
+    """`build` makes the loop from the program."""
     with jax.enable_x64(program.is_x64):
-        problem, policy, description = build(program)
-        cells, points = sample(program.seed, problem.box.dim)
+        return _compare(program, *build(program))
+
+
+def _compare(program, problem, policy, specs, description):
+    options = compiler.options() | (QUICKLY if program.execution == "unoptimised" else ONE_THREAD)
+    cells, points = sample(program.seed, problem.box.dim)
+    scorer, is_finite = _scorer(problem, policy, points), []
+    for text, spec in specs.items():
+        problem = problem.replace(spec=spec)
         try:
             with mock.patch.object(compiler, "options", lambda: options):
                 lower = bounder(problem, policy)(cells)[0]
         except NotImplementedError as error:
             return Result("refused", str(error))
         except Exception:
-            return Result("crash", f"{description}\n{traceback.format_exc(-3)}")
-        envs = problem.box.unpack(problem.box.low + (problem.box.high - problem.box.low) * points)
-        envs = jax.tree.map(lambda x: x.reshape(-1, *x.shape[2:]).astype(problem.box.low.dtype), envs)
-        runs = jax.jit(lambda envs: jax.lax.map(lambda env: dpr.robustness(problem, policy, env), envs))(envs)
-        runs = np.asarray(runs, float).reshape(NUM_CELLS, NUM_POINTS)
-    # The bound marks a tie that holds by the least positive number, which robustness gives as 0.
-    claimed = np.where(np.abs(lower) <= np.finfo(np.float32).tiny, np.minimum(lower, 0), lower)
-    if (is_wrong := ~(claimed[:, None] <= runs)).any():
-        cell, point = np.argwhere(is_wrong)[0]
-        where = f"from {cells.low[cell].tolist()} to {cells.high[cell].tolist()} at {points[cell, point].tolist()}"
-        return Result("unsound", f"{description}\n{where}\nrobustness is {runs[cell, point]}, below {lower[cell]}")
-    return Result("finite" if (lower > -np.inf).mean() > 0.5 else "loose")
+            return Result("crash", f"{text}; {description}\n{traceback.format_exc(-3)}")
+        runs, claimed = scorer(spec), lower[:, None]
+        if (is_wrong := ~(_without_ties(claimed) <= _without_ties(runs)) | (claimed > 0) & (runs < 0)).any():
+            cell, point = np.argwhere(is_wrong)[0]
+            where = f"from {cells.low[cell].tolist()} to {cells.high[cell].tolist()} at {points[cell, point].tolist()}"
+            claim = f"the score is {runs[cell, point]}, below {lower[cell]}"
+            return Result("unsound", f"{text}; {description}\n{where}\n{claim}")
+        is_finite.append(lower > -np.inf)
+    return Result("finite" if np.mean(is_finite) > 0.5 else "loose")

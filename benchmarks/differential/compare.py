@@ -5,6 +5,7 @@ Axis letters: C cells, P points in a cell.
 
 import collections
 import traceback
+from collections.abc import Callable
 from typing import NamedTuple
 
 import jax
@@ -12,7 +13,7 @@ import numpy as np
 from jax.extend import core
 
 from benchmarks.differential import evaluator
-from benchmarks.differential.cells import NUM_CELLS, NUM_POINTS, cells
+from benchmarks.differential.cells import cells
 from dpr.evaluate import compiler
 from dpr.verification.interpreter import Opaque, enclose
 
@@ -21,8 +22,16 @@ COMPILED_EVERY = 1000  # seeds, for a program whose bounds XLA computes, as it d
 
 
 class Result(NamedTuple):
-    outcome: str  # one of FAULTS, "refused" by name, "finite" on most cells, "loose", or "unrunnable" by JAX
+    outcome: str  # one of FAULTS, "refused" by name, "unrunnable" by JAX, or how much the bounds say
     detail: str = ""
+
+
+class Check(NamedTuple):
+    """A claim of the prover, and how to test it."""
+
+    cells: Callable  # program -> Cells
+    enclose: Callable  # as the interpreter's `enclose`
+    verdict: Callable  # the bounds, the cells and the outputs [C, P, ...] -> Result
 
 
 def primitives(jaxpr):
@@ -30,16 +39,47 @@ def primitives(jaxpr):
     return {eqn.primitive.name for eqn in jaxpr.eqns}.union(*map(primitives, inner))
 
 
-def compare(generated):
+def is_outside(pair, values):
+    """Which values [C, P, ...] are outside their bounds [C, ...]. NaN is outside any finite bound."""
+    low, high = (x[:, None] for x in pair)
+    with np.errstate(invalid="ignore"):  # a long double holds every int64, where the platform has one
+        exact = values.astype(np.longdouble if values.dtype == np.int64 else float)
+    return (exact < low) | (exact > high) | np.isnan(exact) & (np.isfinite(low) | np.isfinite(high))
+
+
+def unsound(name, is_wrong, pair, inputs, values):
+    """A report of the first wrong value of an output."""
+    at = tuple(np.argwhere(is_wrong)[0])
+    low, high = (np.broadcast_to(x[:, None], values.shape)[at] for x in pair)
+    parts = {"from": inputs.low[:, at[0]], "to": inputs.high[:, at[0]], "at": inputs.points[:, at[0], at[1]]}
+    lines = [f"{part} (x, y) = {x.astype(float).tolist()}" for part, x in parts.items()]
+    claim = f"{name}{list(map(int, at[2:]))} is {values[at].item()}, not in [{low}, {high}]"
+    return Result("unsound", "\n".join([*lines, claim]))
+
+
+def _verdict(found, inputs, outputs):
+    for position, (pair, values) in enumerate(zip(found, outputs, strict=True)):
+        if not isinstance(pair, Opaque) and (is_wrong := is_outside(pair, values)).any():
+            return unsound(f"output {position}", is_wrong, pair, inputs, values)
+    if isinstance(last := found[-1], Opaque):
+        return Result("refused", last.reason) if last.reason else Result("crash", "refused without a reason")
+    is_finite = (np.isfinite(last[0]) & np.isfinite(last[1])).reshape(len(last[0]), -1).all(1)
+    return Result("finite" if is_finite.mean() > 0.5 else "loose")
+
+
+BOUNDS = Check(cells, enclose, _verdict)
+
+
+def compare(generated, check=BOUNDS):
     """A result for each pair of a program and its jaxpr."""
-    inputs = [cells(program) for program, _ in generated]
+    inputs = [check.cells(program) for program, _ in generated]
     try:
         outputs = execute(generated, inputs)
     except Exception:
         if len(generated) == 1:
             return [Result("unrunnable", traceback.format_exc(-1))]
-        return compare(generated[: len(generated) // 2]) + compare(generated[len(generated) // 2 :])
-    return [judge(*pair, *rest) for pair, *rest in zip(generated, inputs, outputs, strict=True)]
+        return compare(generated[: len(generated) // 2], check) + compare(generated[len(generated) // 2 :], check)
+    return [judge(*pair, *rest, check) for pair, *rest in zip(generated, inputs, outputs, strict=True)]
 
 
 def execute(generated, inputs):
@@ -52,7 +92,7 @@ def execute(generated, inputs):
         points = [tuple(inputs[i].points.reshape(2, -1, *generated[i][0].shape)) for i in members]
         with jax.enable_x64(is_x64):
             outputs.update(zip(members, _run_all(functions, points, execution), strict=True))
-    return [[x.reshape(NUM_CELLS, NUM_POINTS, *x.shape[1:]) for x in outputs[i]] for i in range(len(generated))]
+    return [[x.reshape(*own.points.shape[1:3], *x.shape[1:]) for x in outputs[i]] for i, own in enumerate(inputs)]
 
 
 def _run_all(functions, points, execution):
@@ -65,11 +105,11 @@ def _run_all(functions, points, execution):
     return jax.device_get(jax.jit(run, compiler_options=options)(points))
 
 
-def bounds(program, jaxpr, low, high, is_compiled):
+def bounds(program, jaxpr, low, high, is_compiled, check=BOUNDS):
     """For each output, an `Opaque` or a pair of bounds [C, ...]."""
 
     def one(low, high):
-        return enclose(jaxpr, low, high, names_errors=program.names_errors)
+        return check.enclose(jaxpr, low, high, names_errors=program.names_errors)
 
     low, high = list(low.astype(float)), list(high.astype(float))
     with jax.enable_x64(True):
@@ -80,33 +120,14 @@ def bounds(program, jaxpr, low, high, is_compiled):
         return jax.tree.unflatten(jax.tree.structure(shapes), evaluator.evaluate(traced, *low, *high))
 
 
-def judge(program, jaxpr, inputs, outputs, is_compiled=False):
+def judge(program, jaxpr, inputs, outputs, check=BOUNDS, is_compiled=False):
     """A fault counts only if the compiled prover has it too, so that none is the evaluator's own."""
     is_compiled = is_compiled or program.seed % COMPILED_EVERY == 0
     try:
-        found = bounds(program, jaxpr, inputs.low, inputs.high, is_compiled)
+        found = bounds(program, jaxpr, inputs.low, inputs.high, is_compiled, check)
     except Exception:
         result = Result("crash", traceback.format_exc(-3))
     else:
-        result = _verdict(found, inputs, outputs)
-    return judge(program, jaxpr, inputs, outputs, True) if result.outcome in FAULTS and not is_compiled else result
-
-
-def _verdict(found, inputs, outputs):
-    for position, (pair, values) in enumerate(zip(found, outputs, strict=True)):
-        if isinstance(pair, Opaque):
-            continue
-        low, high = (np.broadcast_to(x[:, None], values.shape) for x in pair)
-        with np.errstate(invalid="ignore"):  # a long double holds every int64, where the platform has one
-            exact = values.astype(np.longdouble if values.dtype == np.int64 else float)
-        is_wrong = (exact < low) | (exact > high) | np.isnan(exact) & (np.isfinite(low) | np.isfinite(high))
-        if is_wrong.any():
-            at = tuple(np.argwhere(is_wrong)[0])
-            parts = {"from": inputs.low[:, at[0]], "to": inputs.high[:, at[0]], "at": inputs.points[:, at[0], at[1]]}
-            lines = [f"{name} (x, y) = {x.astype(float).tolist()}" for name, x in parts.items()]
-            claim = f"output {position}{list(map(int, at[2:]))} is {exact[at]}, not in [{low[at]}, {high[at]}]"
-            return Result("unsound", "\n".join([*lines, claim]))
-    if isinstance(last := found[-1], Opaque):
-        return Result("refused", last.reason) if last.reason else Result("crash", "refused without a reason")
-    is_finite = (np.isfinite(last[0]) & np.isfinite(last[1])).reshape(NUM_CELLS, -1).all(1)
-    return Result("finite" if is_finite.mean() > 0.5 else "loose")
+        result = check.verdict(found, inputs, outputs)
+    is_in_doubt = result.outcome in FAULTS and not is_compiled
+    return judge(program, jaxpr, inputs, outputs, check, True) if is_in_doubt else result

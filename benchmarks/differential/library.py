@@ -5,7 +5,9 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-__all__ = ["convolve", "jax", "jnp", "lax", "np", "on_host", "through_ref", "with_jvp", "with_vjp"]
+__all__ = ["convolve", "jax", "jnp", "lax", "np", "on_host", "stored", "through_ref", "with_jvp", "with_vjp"]
+
+stored = lax.optimization_barrier  # dpr treats its result as it does the state, which is in memory
 
 
 def convolve(x, kernel, stride, padding, x_dilation, kernel_dilation):

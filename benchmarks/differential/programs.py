@@ -168,12 +168,18 @@ def draft(seed, rng, is_optimised=True):
     return Program(seed, source, (4,) if is_vector else (), dtype, is_x64, execution, rng.random() < 0.5)
 
 
+def accepted(program):
+    """The program's jaxpr, or None if JAX rejects it, as it does the gradient of a `while`."""
+    try:
+        return program.trace()
+    except (ValueError, TypeError, NotImplementedError, jax.errors.UnexpectedTracerError):
+        return None
+
+
 def generate(seed, is_optimised=True):
-    """The seed's program and its jaxpr. A draft that JAX rejects, such as the gradient of a `while`, is redrawn."""
+    """The seed's program and its jaxpr. A draft that JAX rejects is redrawn."""
     rng = random.Random(seed)
     while True:
         program = draft(seed, rng, is_optimised)
-        try:
-            return program, program.trace()
-        except (ValueError, TypeError, NotImplementedError, jax.errors.UnexpectedTracerError):
-            continue
+        if jaxpr := accepted(program):
+            return program, jaxpr

@@ -250,18 +250,24 @@ def enclose(
     To `jit` or `vmap` this over cells, do so under `jax.enable_x64`.
     """
     with jax.enable_x64(True):
-        args: list[Value] = []
-        num_rows = 1
-        for aval, *ends in zip(cast(list[Aval], closed.in_avals), lows, highs, strict=True):
-            if not primitives.is_supported(aval):
-                args.append(admit(np.zeros(()), aval))  # an `Opaque` that names the type
-                continue
-            # NumPy keeps a subnormal number that XLA would flush.
-            ends = [np.asarray(x).astype(np.float64) if is_concrete(x) else x for x in ends]
-            args.append(_input(aval.shape, aval.dtype, num_rows, *ends))
-            num_rows += math.prod(aval.shape) * is_float(aval.dtype)
+        args, num_rows = input_forms(closed, lows, highs)
         results = Interpreter(num_rows, names_errors)(closed, *args)
         return [x if isinstance(x, Opaque) else lift(x).bounds for x in results]
+
+
+def input_forms(closed: core.ClosedJaxpr, lows: Sequence[Scalar], highs: Sequence[Scalar]) -> tuple[list[Value], int]:
+    """A form for each input of a traced function, and the number of rows in use. Call it under `jax.enable_x64`."""
+    args: list[Value] = []
+    num_rows = 1
+    for aval, *ends in zip(cast(list[Aval], closed.in_avals), lows, highs, strict=True):
+        if not primitives.is_supported(aval):
+            args.append(admit(np.zeros(()), aval))  # an `Opaque` that names the type
+            continue
+        # NumPy keeps a subnormal number that XLA would flush.
+        ends = [np.asarray(x).astype(np.float64) if is_concrete(x) else x for x in ends]
+        args.append(_input(aval.shape, aval.dtype, num_rows, *ends))
+        num_rows += math.prod(aval.shape) * is_float(aval.dtype)
+    return args, num_rows
 
 
 @functools.partial(jax.jit, static_argnums=(0, 1, 2))
