@@ -65,7 +65,7 @@ def narrowed(condition, value, dtype):
     return low.item(), high.item()
 
 
-@pytest.mark.parametrize("dtype", ["float32", slow("bfloat16"), slow("float16"), slow("float64")])
+@pytest.mark.parametrize("dtype", ["float32", slow("float16"), slow("float64")])
 def test_a_number_above_zero_may_be_subnormal_and_its_margin_keeps_its_sign(dtype):
     """A GPU compares subnormal numbers, so runs on a CPU cannot show this."""
     least = float(jax.numpy.finfo(dtype).smallest_subnormal)
@@ -73,6 +73,18 @@ def test_a_number_above_zero_may_be_subnormal_and_its_margin_keeps_its_sign(dtyp
     assert narrowed("x > 0", "(x - 0).astype(float)", dtype)[0] > 0
     assert narrowed("x < 0", "(0 - x).astype(float)", dtype)[0] > 0
     assert narrowed("x >= 0", "(x - 0).astype(float)", dtype)[0] == 0
+
+
+def test_a_bfloat16_that_compares_as_zero_may_be_subnormal():
+    assert narrowed("(x >= 0) & (x <= 0)", "x == 0", "bfloat16") == (0, 1)
+    assert narrowed("x >= 0.5", "x", "bfloat16")[0] == 0.5
+
+
+@pytest.mark.slow
+def test_conditions_that_showed_a_fault():
+    tally = soundness.check([940, 1011, 1316], optimise_every=4, suite="conditions")
+    assert not tally.faults, "\n".join(tally.faults)
+    assert tally.outcomes.total() == 3
 
 
 def test_a_seed_gives_one_program_whose_points_are_in_their_cells():

@@ -86,9 +86,6 @@ GOALS = {
     "strict at zero in float16": lambda: climb(
         "eventually (x < 0)", lambda x: x < 0, lambda x: x - 0.3, init=lambda x: x.astype(jnp.float16)
     ),
-    "strict at zero in bfloat16": lambda: climb(
-        "eventually (x < 0)", lambda x: x < 0, lambda x: x - 0.3, init=lambda x: x.astype(jnp.bfloat16)
-    ),
     "strict at a constant that is zero": lambda: climb(
         dpr.stl.parse("eventually (x < ground)", ground=0.0), lambda x: x < 0, lambda x: x - 0.3
     ),

@@ -11,6 +11,8 @@ float32 or float64 addition on such values.
 Some devices read a subnormal number as 0 and others do not, so a value above 0 may be the least subnormal number.
 The prover cannot compute with that number in float64. There the least normal one stands for it, as a mere sign,
 and `without_sign_marks` has to remove it before arithmetic takes it for a size.
+In bfloat16 even one device is inconsistent: a CPU finds that a subnormal x is both `>= 0` and `<= 0`, but not `== 0`.
+So in that type a comparison is not determined, and says nothing about which subnormal number, or 0, a value is.
 """
 
 import functools
@@ -23,7 +25,7 @@ import numpy as np
 from jax import lax
 
 from dpr.types import PyTree, Scalar
-from dpr.verification import affine, rounding
+from dpr.verification import affine
 from dpr.verification.affine import Form, is_float
 from dpr.verification.interpreter import Entry
 from dpr.verification.types import Bounds, DType, Equation, as_function, operand_type, result_type
@@ -96,6 +98,8 @@ class Facts:
             return _SUM, self._sum_of(names[0], names[1] if name == "add" else -names[1])
         if name in ("neg", "abs") and is_float(dtype):
             return (origin, -names[0]) if name == "neg" else (_STORED, _Name(("abs", names[0].key)))
+        if dtype == bool and operand_type(eqn) == jnp.bfloat16:
+            return _UNDETERMINED, own
         own = _Name((entry.operation, position, *names))
         is_from_flag = name == "convert_element_type" and operand_type(eqn) == bool
         if is_from_flag or dtype == bool:
@@ -127,9 +131,12 @@ class Facts:
         if not isinstance(value, Form) or id(value) not in self._sources:
             return
         low, high = _only_where(_is_number(value), *_onto(value.shape, low, high))
+        entry = self._sources[id(value)]
+        if result_type(entry.eqn) == jnp.bfloat16:
+            tiny = affine.flush_limit(result_type(entry.eqn))
+            low, high = jnp.where(jnp.abs(low) < tiny, -tiny, low), jnp.where(jnp.abs(high) < tiny, tiny, high)
         if is_kept and self._is_determined_form(value):
             self._record(self._name(value), low, high)
-        entry = self._sources[id(value)]
         name, args = entry.eqn.primitive.name, entry.args
         if name in _ORDERS:
             larger, is_strict = _ORDERS[name]
@@ -174,10 +181,8 @@ def _repeated(entry: Entry, args: list[Value]) -> Sequence[Value]:
 
 
 def _range_if_unchanged(eqn: Equation, args: list[Value]) -> Bounds | None:
-    """The range of a result that is just an operand: after a cast to a wider type, or the addition of an exact 0."""
+    """The range of a result that is just an operand, because the other term of the sum is exactly 0."""
     name = eqn.primitive.name
-    if name == "convert_element_type" and rounding.holds(result_type(eqn), operand_type(eqn)):
-        return bounds(args[0])
     if name not in ("add", "sub") or all(isinstance(x, Form) for x in args):
         return None
     side = int(isinstance(args[1], Form))
