@@ -193,3 +193,9 @@ def test_saturating_functions_stay_in_range_at_every_float32_where_they_level_of
     for function, sign in itertools.product([jnp.tanh, lax.logistic], [1, -1]):
         assert jnp.abs(function(sign * x)).max() <= 1
     assert jnp.expm1(-x).min() >= -1
+
+
+@pytest.mark.parametrize("shrink", [lambda x: x / 1e200, lambda x: x * 1e-200])
+def test_a_float64_product_that_underflows_only_as_written_is_not_taken_for_zero(shrink):
+    with jax.enable_x64(True):
+        assert bounded(lambda x: shrink(x * 1e-140) * 1e100, 3, 3, np.float64) != (0, 0)

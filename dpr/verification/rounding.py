@@ -131,11 +131,19 @@ def regrouped(form: Form, growth: jax.Array, is_regrouped: jax.Array | bool, dty
     return unknown_unless(form, lost < 1)
 
 
+def _unless_underflowing(result: Form, factors: tuple[Operand, ...], dtype: DType) -> Form:
+    """Unknown if an exact float64 factor is so small that the prover's own product of limits could underflow to 0."""
+    for factor in factors:
+        if dtype == jnp.float64 and not isinstance(factor, Form):
+            result = unknown_unless(result, (factor == 0) | (jnp.abs(factor) >= flush_limit(dtype)))
+    return result
+
+
 def product(result: Form, x: Operand, y: Operand, dtype: DType) -> Form:
     """Widen `result`, the real product of x and y, to cover its execution."""
     if not is_float(dtype):
         return result
-    x, y = align(x, y)
+    result, (x, y) = _unless_underflowing(result, (x, y), dtype), align(x, y)
     growth = growth_of(x) * growth_of(y)
     if result.limits:
         # A constant factor may be 1, which XLA drops. A float64 product is not rounded inside a fused multiply-add.
@@ -149,7 +157,7 @@ def product(result: Form, x: Operand, y: Operand, dtype: DType) -> Form:
 
 def quotient(result: Form, x: Operand, y: Operand, reciprocal: Operand, dtype: DType) -> Form:
     """Widen `result`, the real quotient of x and y. XLA may execute it as a product with the reciprocal of y."""
-    x, y, reciprocal = align(x, y, reciprocal)
+    result, (x, y, reciprocal) = _unless_underflowing(result, (x, reciprocal), dtype), align(x, y, reciprocal)
     growth = growth_of(x) * jnp.maximum(growth_of(y) * reciprocal.size, 1)
     terms = None if result.limits is None or x.terms is None else x.terms * reciprocal.size
     return approximate(regrouped(result, growth, True, dtype), tolerance(dtype)).replace(terms=terms)
