@@ -4,26 +4,32 @@
     python -m benchmarks.repair compare [PROBLEM ...]    beside the baselines and with no learned reward
 
 A policy is judged on 100,000 fresh starts plus the corners, and on 1,000,000 for ppo_pendulum, where the
-goal is 12 failures or fewer.
+goal is 12 failures or fewer. SEEDS in the environment sets the number of seeds.
 """
 
 import itertools
+import os
 import resource
 import statistics
 import sys
 import time
 
-import jax
 import numpy as np
 
 import dpr
 from benchmarks import problems
-from dpr import baselines, loop
-from dpr.workflows import checks, harm, runs
+from dpr import baselines
+from dpr.workflows import harm, runs
 
-SEEDS = range(5)
-LIMIT = 200_000  # rollouts for a baseline; one that has not reached the goal by then counts as if it had
-LAGRANGIAN = {"step_size": 0.12, "noise": 0.3}  # the best of five settings on four of the problems
+SEEDS = range(int(os.environ.get("SEEDS", 5)))
+LIMIT = 200_000  # rollouts; a method that has not passed by then counts as if it had
+METHODS = {
+    "dpr": dpr.Config(),
+    "reward = 0": dpr.Config(reward_share=0.0),
+    "Lagrangian": baselines.LAGRANGIAN,
+    "simulator gradient": baselines.SIMULATOR_GRADIENT,
+    "paper": baselines.PAPER,
+}
 
 
 def judged(name, problem, policy, give_up=False):
@@ -31,12 +37,13 @@ def judged(name, problem, policy, give_up=False):
     rng, free = np.random.default_rng(2027), np.flatnonzero(problem.box.is_free)
     corners = np.zeros((2 ** len(free), problem.box.dim))
     corners[:, free] = list(itertools.product([0, 1], repeat=len(free)))
-    failures = (runs.run(problem, policy, corners, runs.fresh_keys(rng, len(corners)), 256).score < 0).sum()
+    runner = runs.Runner(dpr.Evaluator.of(problem, policy))
+    failures = (runner.run(policy, corners, runs.fresh_keys(rng, len(corners))).score < 0).sum()
     sizes, totals = [1000, 4000, 15_000] + [20_000] * (49 if name == "ppo_pendulum" else 4), []
     for size in sizes:
         if give_up and failures > goal(name):
             break
-        seen = runs.sample(rng, problem, policy, size, 256)
+        seen = runner.sample(rng, policy, size)
         failures += (seen.score < 0).sum()
         totals.extend(seen.total)
     return int(failures), float(np.mean(totals[:20_000] or [np.nan]))
@@ -67,77 +74,37 @@ def defaults(name):
     print(f"  peak memory {resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 2**20:.1f} GB")
 
 
-init, advance = jax.jit(loop.init), jax.jit(loop.advance, static_argnums=4)
+def race(name, method, seed, runner, starts):
+    """Rollouts until a policy first passes and until the call returns, and that policy's return and drift.
 
-
-def looped(key, problem, policy, config):
-    """Each accepted policy, with the rollouts spent by then."""
-    state = init(jax.random.fold_in(key, 0), problem, policy, config)
-    while loop.Status.of(state.status) == "running":
-        state, info = advance(key, problem, policy, state, 1, config)
-        if info.is_accepted[0]:
-            yield state.params, int(state.num_rollouts)
-
-
-@jax.jit
-def _fine_tune(key, problem, policy, state, scales, config):
-    def update(state, key):
-        return baselines.lagrangian_step(key, problem, policy, state, scales, config), None
-
-    return jax.lax.scan(update, state, jax.random.split(key, config.updates))[0]
-
-
-def lagrangian(key, problem, policy, config):
-    """The rollouts that measure its scales are not counted, and nor are the checks that tell it when to stop."""
-    scales, state = init(key, problem, policy, config).reference.scales, baselines.lagrangian_init(policy)
-    for turn in itertools.count(1):
-        state = jax.block_until_ready(_fine_tune(jax.random.fold_in(key, turn), problem, policy, state, scales, config))
-        yield state.learner.params, turn * config.updates * config.groups * config.group_size
-
-
-METHODS = {
-    "dpr": (looped, dpr.Config()),
-    "reward = 0": (looped, dpr.Config(reward_share=0.0)),
-    "Lagrangian": (lagrangian, dpr.Config(**LAGRANGIAN)),
-    "simulator gradient": (looped, baselines.SIMULATOR_GRADIENT),
-}
-
-
-def race(name, method, seed, equal=None, **settings):
-    """Rollouts to reach the goal; and the policy and seconds at `equal` rollouts, or at the goal if that is sooner."""
-    (problem, policy), (iterates, config) = problems.load(name), METHODS[method]
-    config, kept, seconds = checks.as_config(problem, policy, config, settings), (policy, 0.0), 0.0
-    start = time.perf_counter()
-    for params, spent in iterates(jax.random.key(seed), problem, policy, config):
-        seconds += time.perf_counter() - start
-        if spent > LIMIT and equal is not None and spent > equal:
+    Every method goes through `dpr.refine`, whose evaluator counts alike for all. If no policy passes, the figures are
+    those of the result.
+    """
+    problem, policy = problems.load(name)
+    result = dpr.refine(seed, problem, policy, METHODS[method], rounds=100)
+    history, passed, chosen = result.history, LIMIT, result.policy
+    for spent, is_accepted, iterate in zip(history["num_rollouts"], history["is_accepted"], result.iterates[1:]):  # noqa: B905
+        if is_accepted and spent < LIMIT and judged(name, problem, iterate, give_up=True)[0] <= goal(name):
+            passed, chosen = spent, iterate
             break
-        kept = (policy.with_params(params), seconds) if equal is None or spent <= equal else kept
-        if judged(name, problem, policy.with_params(params), give_up=True)[0] <= goal(name):
-            return spent, *kept
-        start = time.perf_counter()
-    return max(LIMIT, equal or 0), *kept
+    chosen = runner.evaluator.policy.with_params(chosen.params)
+    total = runner.run(chosen, starts.points, starts.keys).total.mean()
+    return passed, result.num_rollouts, total, harm.drift(runner, chosen, starts)
 
 
 def compare(name):
-    """Prints a row for each method, and returns its rollouts to the goal (geometric mean) and its drift (median)."""
-    problem, policy = problems.load(name)
-    some, equal, means = runs.sample(np.random.default_rng(0), problem, policy, 20_000, 256), {}, {}
+    """Prints a row for each method, and returns its rollouts (geometric means) and its drift (median)."""
+    runner, means = runs.Runner(dpr.Evaluator.of(*problems.load(name))), {}
+    starts = runner.sample(np.random.default_rng(0), runner.evaluator.policy, 4096)
     for method in METHODS:
-        if method == "simulator gradient" and policy.discrete:
+        if method == "simulator gradient" and runner.evaluator.policy.discrete:
             continue
-        rows = []
-        for seed in SEEDS:
-            spent, result, seconds = race(name, method, seed, equal.get(seed))
-            equal.setdefault(seed, spent)
-            seen = runs.run(problem, result, some.points, some.keys, 256)
-            drift = harm.drift(problem, policy, result, some.points[:64], some.keys[:64])
-            rows.append((spent, (seen.score < 0).sum(), seen.total.mean(), drift, seconds))
-        failures, total, drift, seconds = np.median(rows, 0)[1:]
-        means[method] = statistics.geometric_mean([row[0] for row in rows]), drift
+        passed, returned, total, drift = np.array([race(name, method, seed, runner, starts) for seed in SEEDS]).T
+        means[method] = statistics.geometric_mean(passed), statistics.geometric_mean(returned), np.median(drift)
         print(
-            f"{name:21}{method:19} to goal {means[method][0]:8,.0f} | at equal rollouts: {failures:5.0f} in 20,000,"
-            f" return {change(some.total.mean(), total):>7}, drift {drift:.2f}, {seconds:.1f} s",
+            f"{name:21}{method:19} passes {(passed < LIMIT).sum()}/{len(passed)} after {means[method][0]:8,.0f}, "
+            f"returns after {means[method][1]:9,.0f}; return {change(starts.total.mean(), np.median(total)):>7}, "
+            f"drift {means[method][2]:.2f}",
             flush=True,
         )
     return means
@@ -145,9 +112,9 @@ def compare(name):
 
 def summarise(tables):
     for method in list(METHODS)[1:]:
-        ratios = [np.divide(table["dpr"], table[method]) for table in tables if method in table and table[method][1]]
-        rollouts, drift = np.exp(np.log(ratios).mean(0))
-        print(f"dpr over {method}, on {len(ratios)} problems: rollouts {rollouts:.2f}, drift {drift:.2f}")
+        ratios = [np.divide(table["dpr"], table[method]) for table in tables if method in table]
+        passed, returned, drift = np.exp(np.log(ratios).mean(0))
+        print(f"dpr over {method}, on {len(ratios)}: to pass {passed:.2f}, to return {returned:.2f}, drift {drift:.2f}")
 
 
 if __name__ == "__main__":

@@ -15,7 +15,8 @@ import numpy as np
 import dpr
 from benchmarks import arch, problems
 from benchmarks.timing import timed
-from dpr import batch, loop
+from dpr import loop
+from dpr.evaluate import batch
 
 
 def robustness(problem, policy, count):
@@ -85,7 +86,7 @@ def scaling():
     for horizon, count in [(200, 4096), (2000, 4096), (200, 40960)]:
         longer = problem.replace(system=dataclasses.replace(problem.system, horizon=horizon))
         points, keys = jnp.full((count, problem.box.dim), 0.3), jax.random.split(jax.random.key(0), count)
-        show(f"horizon {horizon}, batch {count}", batch.outcomes, longer, policy, points, keys)
+        show(f"horizon {horizon}, batch {count}", jax.jit(batch.outcomes), longer, policy, points, keys)
     impossible = problem.replace(spec="always[0.05,10] (cos(theta) >= 0.9)")
     for rounds in (4, 40):
         show(f"{rounds} rounds", jax.jit(loop.run), jax.random.key(0), impossible, policy, dpr.Config(rounds=rounds))

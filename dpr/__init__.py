@@ -3,12 +3,16 @@
 import importlib
 from typing import TYPE_CHECKING, Any
 
+from dpr.garbage import seldom_collected
+
 if TYPE_CHECKING:
-    from dpr import baselines, falsification, loop, stl, tasks, theory
+    from dpr import accept, baselines, falsification, loop, parts, repair, stl, tasks, theory
+    from dpr.algorithm import refinement
     from dpr.config import Config
     from dpr.errors import InputError
+    from dpr.evaluate.evaluator import Evaluator
     from dpr.evaluate.single import robustness, simulate
-    from dpr.loop import Status
+    from dpr.evidence.status import Status
     from dpr.policy.files import load_policy, save_policy
     from dpr.policy.policy import Policy
     from dpr.problem import Box, Problem, System, piecewise
@@ -24,18 +28,23 @@ if TYPE_CHECKING:
 
 __version__ = "0.1.0"
 __all__ = [
-    "Box", "Config", "Demonstrations", "InputError", "Policy", "Problem", "Status", "System", "baselines",
-    "falsification", "falsify", "from_brax", "load_policy", "load_run", "loop", "piecewise", "plot",
-    "refine", "robustness", "save_policy", "save_run", "simulate", "stl", "sweep", "tasks", "theory", "train", "verify",
+    "Box", "Config", "Demonstrations", "Evaluator", "InputError", "Policy", "Problem", "Status", "System", "accept",
+    "baselines", "falsification", "falsify", "from_brax", "load_policy", "load_run", "loop", "parts", "piecewise",
+    "plot", "refine", "refinement", "repair", "robustness", "save_policy", "save_run", "simulate", "stl", "sweep",
+    "tasks", "theory", "train", "verify",
 ]  # fmt: skip
 
-_MODULES = {name: name for name in ("baselines", "falsification", "loop", "stl", "tasks", "theory")} | {
-    "plot": "report.plot"
+_MODULES = {
+    **{name: name for name in "accept baselines falsification loop parts repair stl tasks theory".split()},
+    "batch": "evaluate.batch",
+    "plot": "report.plot",
 }
 _HOMES = {
     "errors": "InputError",
     "config": "Config",
-    "loop": "Status",
+    "evidence.status": "Status",
+    "algorithm": "refinement",
+    "evaluate.evaluator": "Evaluator",
     "policy.files": "load_policy save_policy",
     "policy.policy": "Policy",
     "problem": "Box Problem System piecewise",
@@ -47,6 +56,7 @@ _HOMES = {
 }
 
 
+@seldom_collected()
 def __getattr__(name: str) -> Any:
     """Import on first use, so that `import dpr` and `dpr --help` do not wait for JAX."""
     if name in __all__ and name != "InputError":

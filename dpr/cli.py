@@ -1,5 +1,7 @@
 """The `dpr` command. Heavy imports wait until a command runs, so that --help answers at once."""
 
+import atexit
+import gc
 import itertools
 import os
 import shlex
@@ -15,6 +17,7 @@ import platformdirs
 
 import dpr
 from dpr.errors import InputError, InstallError, one_line
+from dpr.garbage import seldom_collected
 
 CLEAN, VIOLATED, BAD_INPUT, FAILED, INTERRUPTED = 0, 1, 2, 3, 130
 _LOG_LEVEL = "TF_CPP_MIN_LOG_LEVEL"
@@ -80,7 +83,7 @@ def refine(timeout: float, prove: bool, rounds: int | None, resume: bool, **shar
         checkpoint=out / CHECKPOINT,
         **settings,
     )
-    return finish(result, result.status not in (dpr.Status.REPAIRED, dpr.Status.ALREADY_SAFE))
+    return finish(result, not result.status.is_clean)
 
 
 @cli.command()
@@ -127,8 +130,11 @@ def replay(folder: str) -> int:
     is_violated, examples = False, source.run.counterexamples + source.run.unconfirmed
     click.echo(f"{'saved':>11} {'replayed':>11} {'policy.onnx':>11}  conditions" if examples else "No counterexamples.")
     for policy, example in examples:
-        again, now = (runs.replay(source.problem, p, example)[0].score[0] for p in (policy, source.policy))
-        is_violated |= now < 0
+        again, now = (
+            runs.Runner(dpr.Evaluator.of(source.problem, p)).replay(p, example)[0].score[0]
+            for p in (policy, source.policy)
+        )
+        is_violated |= bool(now < 0)
         click.echo(f"{example.robustness:11.4g} {runs.shown(again):11.4g} {runs.shown(now):11.4g}  {example.place}")
         if again > 0 and not source.differences:
             warnings.warn("that run does not fail when it is replayed alone", stacklevel=1)
@@ -169,6 +175,7 @@ def _begin(
     return source, folder, finish
 
 
+@seldom_collected()
 def main() -> None:
     os.environ.setdefault("JAX_COMPILATION_CACHE_DIR", str(platformdirs.user_cache_path("dpr") / "jax"))
     os.environ.setdefault("JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS", "0.1")
@@ -193,4 +200,5 @@ def main() -> None:
     except Exception:  # Python's own exit code, 1, would read as a violation
         traceback.print_exc()
         code = FAILED
+    atexit.register(gc.freeze)  # or Python spends half a second collecting garbage on its way out
     sys.exit(code)

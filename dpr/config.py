@@ -1,91 +1,100 @@
-"""The settings of a refinement."""
+"""The settings of the default refinement, all in one place."""
 
 import dataclasses
-import math
-import numbers
-from typing import Any, Literal
+from typing import Literal, TypeAlias
 
+import flax.linen as nn
 import jax
+from jax.sharding import Mesh
 
-from dpr.batch import Cost
+from dpr.accept import Backtracking
+from dpr.composition import Composition, Setting
 from dpr.errors import InputError, unknown_name
-
-_MAX_BUDGET = 10**9  # the loop counts rollouts in 32 bits
-_SIZES = {  # the least that works, and a most that is far beyond real use and refuses a slip before it fills the memory
-    "rounds": (1, 10**5),
-    "updates": (1, 10**5),
-    "groups": (1, 10**6),
-    "group_size": (2, 10**6),
-    "sample": (16, 10**6),
-    "screen": (1, _MAX_BUDGET),
-    "chunk": (32, 10**7),
-}
-
-
-def _static(default: Any) -> Any:
-    return dataclasses.field(default=default, metadata={"static": True})
+from dpr.falsification import Method
+from dpr.parts import choice
+from dpr.repair import MaxEntRepair
+from dpr.repair.demonstrations import Demonstrations
+from dpr.types import Scalar
 
 
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
 class Config:
-    """One set of defaults serves every problem, because each is relative to the problem's own scales.
+    """The short way to `dpr.refinement(StagedSearch(...), MaxEntRepair(...), Backtracking(...), ...)`.
 
-    Rates and weights are pytree leaves, so they can be swept with `vmap` and differentiated. Sizes and
-    parts are static. A size left as None follows from the estimated cost of a rollout.
+    One set of defaults serves every problem, because each is relative to the problem's own scales. Rates and weights
+    are pytree leaves, so they can be swept with `vmap` and differentiated. The rest are static. A size left as None
+    follows from the estimated cost of a rollout.
+
+    Attributes:
+        step_size: The RMS change of the policy's raw output in one update, over its usual spread.
+        noise: The typical exploration noise, in the same unit.
+        entropy: λ of Eq. 3.
+        anchor: The share of the drift on runs that were safe that each update takes back.
+        margin: The robustness to aim for, over that of a typical safe run.
+        temperature: That of the smooth robustness which ranks noisy runs, over that of a typical safe run.
+        reward_share: How far the learned reward decides which actions get the credit.
+        task: A factor on the weight of the task's reward.
+        return_tolerance: The most that mean return may fall, over the spread of returns.
+        max_step: The most that the weights move in a round, over their norm.
+        budget: The rollouts after which no round starts.
+        learned_reward: False leaves out the inverse RL of Eq. 2.
+        gradient: "score" for the score function, or "simulator" to differentiate through the plant.
+        search: The search method that follows each clean screen, or its name.
+        reward_model: A Flax module from features to one number.
+        rounds: The most rounds.
+        updates: The number of updates in a round.
+        groups: The number of conditions in an update.
+        group_size: The number of noisy runs from each.
+        sample: The size of the fixed sample of the box.
+        screen: The number of clean rollouts after which a search gives up.
+        chunk: The number of rollouts that run at once.
+        mesh: The devices over which those are spread.
+
+    Example:
+        >>> Config(rounds=8).replace(entropy=0.1).entropy
+        0.1
     """
 
-    step_size: Any = 0.05  # RMS change of the policy's raw output in one update, over its usual spread
-    noise: Any = 0.3  # typical exploration noise, in the same unit
-    entropy: Any = 0.01  # λ of Eq. 3
-    anchor: Any = 0.02  # share of the drift on already-safe runs that each update takes back
-    margin: Any = 0.2  # robustness to aim for, over the typical robustness of a safe run
-    temperature: Any = 0.05  # of the smooth robustness that ranks runs, in the same unit
-    reward_share: Any = 1.0  # how far the learned reward decides which actions get the credit
-    task: Any = 1.0  # multiplies the weight of the task's reward
-    return_tolerance: Any = 0.32  # the most that mean return may fall, over the spread of returns
-    max_step: Any = 0.5  # the most that the weights may move in a round, over their norm
-    budget: Any = None  # rollouts after which no new round starts
+    step_size: Scalar = MaxEntRepair.step_size
+    noise: Scalar = MaxEntRepair.noise
+    entropy: Scalar = MaxEntRepair.entropy
+    anchor: Scalar = MaxEntRepair.anchor
+    margin: Scalar = Composition.margin
+    temperature: Scalar = MaxEntRepair.temperature
+    reward_share: Scalar = MaxEntRepair.reward_share
+    task: Scalar = MaxEntRepair.task
+    return_tolerance: Scalar = Backtracking.return_tolerance
+    max_step: Scalar = Backtracking.max_step
+    budget: Scalar | None = None
 
-    learned_reward: bool = _static(True)
-    gradient: Literal["score", "simulator"] = _static("score")
-    search: Any = _static("bayes")  # follows each screen: a name in `falsification.METHODS`, or a method
-    reward_model: Any = _static(None)  # a Flax module from features to one number
-    rounds: int = _static(64)
-    updates: int = _static(8)  # in a round
-    groups: int | None = _static(None)  # conditions in an update
-    group_size: int = _static(8)  # noisy runs from each
-    sample: int | None = _static(None)  # fixed conditions in the acceptance test
-    screen: int | None = _static(None)  # clean rollouts after which a search gives up
-    chunk: int | None = _static(None)  # rollouts run at once
-    mesh: Any = _static(None)  # a `jax.sharding.Mesh` over which to spread the rollouts
+    learned_reward: bool = choice(MaxEntRepair.learned_reward)
+    gradient: Literal["score", "simulator"] = choice(MaxEntRepair.gradient)
+    search: Method | str = choice("bayes")
+    reward_model: nn.Module | None = choice(None)
+    rounds: int = choice(Composition.rounds)
+    updates: int = choice(MaxEntRepair.updates)
+    groups: int | None = choice(None)
+    group_size: int = choice(MaxEntRepair.group_size)
+    sample: int | None = choice(None)
+    screen: int | None = choice(None)
+    chunk: int | None = choice(None)
+    mesh: Mesh | None = choice(None)
 
-    def replace(self, **changes: Any) -> "Config":
-        names = {field.name for field in dataclasses.fields(self)}
-        for name in changes.keys() - names:
-            raise unknown_name("setting", name, names)
+    def replace(self, **changes: Setting) -> "Config":
+        """With other values for some settings."""
+        for name in changes.keys() - vars(self).keys():
+            raise unknown_name("setting", name, vars(self))
         return dataclasses.replace(self, **changes)
 
-    def sized(self, cost: Cost) -> "Config":
-        """With every size filled in."""
-        if self.gradient not in ("score", "simulator"):
-            raise unknown_name("gradient", self.gradient, ("score", "simulator"))
-        screen = cost.affordable(100, 4096, 2**18)
-        sizes = {
-            "groups": cost.affordable(0.5, 64, 256) // 8,
-            "sample": cost.affordable(2, 256, 512),
-            "screen": screen,
-            "chunk": min(cost.affordable(1, 128, 4 * cost.chunk), 4096),
-            "budget": max(int(min(130 / cost.seconds, 2e7)), 4 * screen, 60_000),
-        }
-        config = self.replace(**{name: size for name, size in sizes.items() if getattr(self, name) is None})
-        config.check_sizes()
-        return config
 
-    def check_sizes(self) -> None:
-        """Refuse a size that is given and out of range. This needs no problem, so it is quick."""
-        for name, (least, most) in _SIZES.items():
-            if (value := getattr(self, name)) is not None and not (isinstance(value, int) and least <= value <= most):
-                raise InputError(f"{name} must be an integer from {least} to the limit of {most:,}, not {value!r}")
-        if isinstance(self.budget, numbers.Real) and _MAX_BUDGET < float(self.budget) < math.inf:
-            raise InputError(f"budget is {self.budget:,}, above the limit of {_MAX_BUDGET:,}")
+Settings: TypeAlias = Config | Composition | None
+
+
+def compose(config: Settings, demonstrations: Demonstrations | None = None) -> Composition:
+    """The parts and the settings that a `Config`, the result of `dpr.refinement`, or None stands for."""
+    if isinstance(config, Config):
+        config = Composition().replace(**vars(config))
+    elif not isinstance(config := config or Composition(), Composition):
+        raise InputError(f"expected a dpr.Config or the result of dpr.refinement, not a {type(config).__name__}")
+    return config if demonstrations is None else config.replace(demonstrations=demonstrations)

@@ -14,10 +14,10 @@ import numpy as np
 from dpr.problem import Problem
 from dpr.rollout import Trace, judge
 from dpr.stl.formula import Formula
+from dpr.types import Array
 
-_LEEWAY = (
-    0.75  # of its length, that a run keeps if it used to end by itself: a repair may finish a task a little sooner
-)
+ADVICE = "If such an end is wanted, ask for it in the rule, as in 'and eventually finished'."
+_LEEWAY = 0.75  # of its length, that a run keeps if it used to end by itself: a repair may finish a little sooner
 _USUAL = 0.75  # of the runs that no failure ends have to end by themselves, for that to be how episodes finish
 _COMMON = 0.25  # and this share of all runs, so that a few that end at once are not taken for the rule
 _SHORT = 0.1  # the quantile of their lengths that then counts as a short episode
@@ -74,23 +74,23 @@ def norm(problem: Problem, endings: Ending) -> Norm:
     return Norm(least, (is_finished & ~endings.is_asked & (endings.length < least)).mean())
 
 
-def baseline(problem: Problem, usual: Norm, scores: jax.Array, endings: Ending) -> Baseline:
+def baseline(problem: Problem, usual: Norm, scores: Array, endings: Ending) -> Baseline:
     """From the original policy's scores [B, C] and endings [B]."""
     is_early = endings.length < problem.system.horizon
     least = jnp.where(is_early & endings.is_calm, jnp.minimum(_LEEWAY * endings.length, usual.least), usual.least)
     # A goal that the original reached and then ran on from is no reason to end.
     runs_on = ((scores > 0) | ~_goals(problem)[None]).all(1) & ~is_early
-    return Baseline(least, jnp.where(runs_on, least, 0), (scores < 0).any(1))
+    return Baseline(least, jnp.where(runs_on, least, 0), jnp.any(scores < 0, axis=1))
 
 
-def shortness(scores: jax.Array, endings: Ending, original: Baseline) -> jax.Array:
+def shortness(scores: Array, endings: Ending, original: Baseline) -> jax.Array:
     """The share of its due length that each run [...] is cut short by, from scores [..., C]. 0 if it is not."""
     least = jnp.where(endings.is_at_goal, original.least_at_goal, original.least)
     is_cut = (scores > 0).all(-1) & ~endings.is_asked & (endings.length < least)
     return jnp.where(is_cut, 1 - endings.length / jnp.maximum(least, 1), 0)
 
 
-def is_excessive(is_cut: jax.Array, among: jax.Array, usual: Norm) -> jax.Array:
+def is_excessive(is_cut: jax.Array, among: Array, usual: Norm) -> jax.Array:
     """Whether more of these runs are cut short than the original's own rate explains, by two standard deviations."""
     expected = usual.rate * among.sum()
     return (is_cut & among).sum() > expected + 2 * jnp.sqrt(expected * (1 - usual.rate))

@@ -50,6 +50,17 @@ def guarded(eqns: list[core.JaxprEqn]) -> list[core.JaxprEqn]:
     return result
 
 
+@jax.custom_batching.custom_vmap
+def any_in_batch(flag: jax.Array) -> jax.Array:
+    """Under `vmap`, whether the flag holds for any member: one value, on which the whole batch can branch."""
+    return flag
+
+
+@any_in_batch.def_vmap
+def _(size: int, is_batched: list[bool], flags: jax.Array) -> tuple[jax.Array, bool]:
+    return any_in_batch(flags.any()), False
+
+
 def _copy(beside: core.JaxprEqn, source: Any, target: core.Var, kind: core.Primitive = distinct_copy) -> core.JaxprEqn:
     return beside.replace(primitive=kind, invars=[source], outvars=[target], params={})
 

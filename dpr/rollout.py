@@ -3,7 +3,7 @@
 Axis letters: T steps, N decisions (T / hold), C clauses of the specification.
 """
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -17,22 +17,23 @@ from dpr.stl.formula import Formula
 from dpr.stl.predicates import break_ties, check_names, margin, nested
 from dpr.stl.semantics import monitor
 from dpr.stl.traversal import Traversal
+from dpr.types import Action, Observation, PyTree, Scalar, State
 
 
 class Run(NamedTuple):
     """A run at one sample."""
 
-    state: Any
-    action: Any  # the last one applied
+    state: State
+    action: Action  # the last one applied
     reward: jax.Array  # of the last step
     total: jax.Array  # the reward so far
     is_done: jax.Array
 
 
 class Decision(NamedTuple):
-    obs: Any
-    raw: Any  # the last trainable layer's output, before noise and before any clip, squash or argmax
-    action: Any
+    obs: Observation
+    raw: PyTree  # the last trainable layer's output, before noise and before any clip, squash or argmax
+    action: Action
 
 
 class Trace(NamedTuple):
@@ -50,18 +51,28 @@ class Outcome(NamedTuple):
     total: jax.Array  # the return
 
     @property
-    def score(self) -> Any:
+    def score(self) -> jax.Array:
         """Negative exactly when the run violates the specification."""
         return self.scores.min(-1)
 
 
-def decide(system: System, policy: Policy | None, state: Any, noise: jax.Array | None = None) -> Decision:
+def decide(system: System, policy: Policy | None, state: State, noise: jax.Array | None = None) -> Decision:
     """The action in a state. `noise` is added to the raw output."""
     if policy is None:
         return Decision(None, None, None)
     obs = jax.tree.map(jnp.asarray, state if system.observe is None else system.observe(state))
     raw, head = policy.split(obs)
     return Decision(obs, raw, _in_memory(head(raw if noise is None else raw + noise)))
+
+
+def first_decision(problem: Problem, policy: Policy | None) -> Decision:
+    """The shapes and types of a decision."""
+    return _first_decision.eval_shape(problem, policy)
+
+
+@jax.jit
+def _first_decision(problem: Problem, policy: Policy | None) -> Decision:
+    return decide(problem.system, policy, problem.system.init(problem.box.unpack(problem.box.low), jax.random.key(0)))
 
 
 def start(system: System, policy: Policy | None, env: Env, key: jax.Array) -> Run:
@@ -73,7 +84,7 @@ def start(system: System, policy: Policy | None, env: Env, key: jax.Array) -> Ru
     return Run(state, action, jnp.zeros(()), jnp.zeros(()), is_done)
 
 
-def move(system: System, run: Run, action: Any, env: Env) -> Run:
+def move(system: System, run: Run, action: Action, env: Env) -> Run:
     """One step. After `done` the state and the action freeze and reward stops: there is no reset."""
     state = _like(run.state, system.step(run.state, action, env))
     reward = jnp.zeros(())
@@ -100,7 +111,7 @@ def sample(system: System, now: Run, following: Run) -> dict[str, jax.Array]:
 def rollout(system: System, policy: Policy | None, env: Env, key: jax.Array, noise: jax.Array | None = None) -> Trace:
     """Simulate one run. `noise` [N, ...] is added to the policy's raw outputs, to explore."""
 
-    def step(run: Run, action: Any, is_due: Any) -> tuple[Run, Any]:
+    def step(run: Run, action: Action, is_due: jax.Array | bool) -> tuple[Run, PyTree]:
         following = move(system, run, action, env)
         if system.horizon % system.hold:  # the last action is held for fewer steps
             following = jax.tree.map(lambda new, old: jax.lax.select(is_due, new, old), following, run)
@@ -109,7 +120,7 @@ def rollout(system: System, policy: Policy | None, env: Env, key: jax.Array, noi
         is_fine = _is_finite((run.state, run.total, signals))
         return following, (signals, following.reward * is_due, is_due & ~run.is_done, is_fine)
 
-    def period(carry: tuple[Run, jax.Array], inputs: Any) -> tuple[tuple[Run, jax.Array], Any]:
+    def period(carry: tuple[Run, jax.Array], inputs: PyTree) -> tuple[tuple[Run, jax.Array], PyTree]:
         (run, is_finite), (offset, is_due) = carry, inputs
         decision = decide(system, policy, run.state, offset)
         if system.hold == 1:
@@ -120,7 +131,7 @@ def rollout(system: System, policy: Policy | None, env: Env, key: jax.Array, noi
         is_finite &= is_fine.all() & (_is_finite(decision) | run.is_done)
         return (following, is_finite), (signals, decision, is_taken.sum(), reward.sum())
 
-    def idle(carry: tuple[Run, jax.Array], _: Any) -> tuple[tuple[Run, jax.Array], Any]:
+    def idle(carry: tuple[Run, jax.Array], _: PyTree) -> tuple[tuple[Run, jax.Array], PyTree]:
         """What `period` gives after `done`, but for the decision, which is not live."""
         run = carry[0]._replace(reward=jnp.zeros(()))
         decision = jax.tree.map(jnp.zeros_like, jax.eval_shape(lambda state: decide(system, policy, state), run.state))
@@ -129,8 +140,8 @@ def rollout(system: System, policy: Policy | None, env: Env, key: jax.Array, noi
             signals = jax.tree.map(lambda x: jnp.broadcast_to(x, (system.hold, *x.shape)), signals)
         return (run, carry[1]), (signals, decision, jnp.zeros((), int), run.reward)
 
-    def unless_all_done(carry: tuple[Run, jax.Array], inputs: Any) -> tuple[tuple[Run, jax.Array], Any]:
-        return jax.lax.cond(_throughout_batch(carry[0].is_done), idle, period, carry, inputs)
+    def unless_all_done(carry: tuple[Run, jax.Array], inputs: PyTree) -> tuple[tuple[Run, jax.Array], PyTree]:
+        return jax.lax.cond(guards.any_in_batch(~carry[0].is_done), period, idle, carry, inputs)
 
     # On an accelerator a branch would make the device wait for the host at every step.
     body = unless_all_done if system.done and jax.default_backend() == "cpu" else period
@@ -147,7 +158,7 @@ def rollout(system: System, policy: Policy | None, env: Env, key: jax.Array, noi
     return Trace(signals, decisions, taken > 0, rewards, last.total, is_finite & _is_finite((last, final)), length)
 
 
-def judge(problem: Problem, trace: Trace, temperature: Any = None) -> Outcome:
+def judge(problem: Problem, trace: Trace, temperature: Scalar | None = None) -> Outcome:
     """Each clause's robustness on a trace. A `temperature`, one or [C], makes it smooth and never higher."""
     if "action" not in trace.signals and any(p.op == "signal" and p.detail[0] == "action" for p in problem.spec.walk()):
         raise InputError("the specification names the action, but there is no policy")
@@ -188,18 +199,7 @@ def ceiling(problem: Problem, point: jax.Array, key: jax.Array) -> jax.Array:
     return jnp.concatenate([traversal(clause, 0, 1) for clause in problem.clauses])
 
 
-@jax.custom_batching.custom_vmap
-def _throughout_batch(flag: jax.Array) -> jax.Array:
-    """Under `vmap`, whether the flag holds for every run: one value, on which the whole batch can branch."""
-    return flag
-
-
-@_throughout_batch.def_vmap
-def _(size: int, is_batched: Any, flags: jax.Array) -> tuple[jax.Array, bool]:
-    return _throughout_batch(flags.all()), False
-
-
-def _is_finite(tree: Any) -> jax.Array:
+def _is_finite(tree: PyTree) -> jax.Array:
     result = jnp.array(True)
     for leaf in jax.tree.leaves(tree):
         if jnp.issubdtype(leaf.dtype, jnp.inexact):
@@ -207,7 +207,7 @@ def _is_finite(tree: Any) -> jax.Array:
     return result
 
 
-def _in_memory(tree: Any) -> Any:
+def _in_memory(tree: PyTree) -> PyTree:
     """One value for all its readers. XLA would otherwise compute it for each, and not always round it alike.
 
     `done` could then end a run whose state is a rounding error short of the goal. The prover relies on this.
@@ -215,20 +215,20 @@ def _in_memory(tree: Any) -> Any:
     return jax.tree.map(guards.in_memory.bind, tree)
 
 
-def _is_done(system: System, state: Any) -> jax.Array:
+def _is_done(system: System, state: State) -> jax.Array:
     return jnp.array(False) if system.done is None else _scalar("done", system.done(state)).astype(bool)
 
 
-def _scalar(name: str, value: Any) -> jax.Array:
+def _scalar(name: str, value: Scalar) -> jax.Array:
     if jnp.size(value) != 1:
         raise InputError(f"{name} must return one value, not an array of shape {jnp.shape(value)}")
     return jnp.asarray(value).reshape(())
 
 
-def _like(state: Any, following: Any) -> Any:
+def _like(state: State, following: State) -> State:
     """Check that `step` returned what it was given."""
 
-    def convert(path: Any, old: jax.Array, new: Any) -> jax.Array:
+    def convert(path: jax.tree_util.KeyPath, old: jax.Array, new: Scalar) -> jax.Array:
         new = jnp.asarray(new)
         if new.shape != old.shape or (new.dtype != old.dtype and jnp.result_type(old, new) != old.dtype):
             raise InputError(
@@ -238,7 +238,7 @@ def _like(state: Any, following: Any) -> Any:
             )
         return new if new.dtype == old.dtype else new.astype(old.dtype)
 
-    returned: Any = jax.tree.structure(following)
+    returned: PyTree = jax.tree.structure(following)
     given = jax.tree.structure(state)
     if returned != given:
         raise InputError(f"step must return a state like the one it is given, but returned {returned}, not {given}")

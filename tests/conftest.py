@@ -25,6 +25,14 @@ def pytest_configure(config):
     jax.config.update("jax_compilation_cache_dir", os.environ["JAX_COMPILATION_CACHE_DIR"])
 
 
+def pytest_collection_modifyitems(items):
+    """The docstrings' examples that run a search or a repair are slow."""
+    quick = tuple(f"dpr.{name}." for name in "errors policy problem stl tasks verification".split())
+    for item in items:
+        if isinstance(item, pytest.DoctestItem) and not item.name.startswith(quick):
+            item.add_marker(pytest.mark.slow)
+
+
 @pytest.fixture(scope="module", autouse=True)
 def forget_compiled_programs():
     """Each one holds memory maps, of which a process may have only so many."""

@@ -9,8 +9,6 @@ import pytest
 
 import dpr
 
-CHECKED = ("dpr.errors", "dpr.policy", "dpr.problem", "dpr.stl", "dpr.tasks")
-
 
 def public_items(module):
     """The functions and classes in `__all__`, or else the module's own, and those of the modules that it lists."""
@@ -50,7 +48,7 @@ def omissions(item):
 PUBLIC = {f"{item.__module__}.{item.__name__}": item for item in public_items(dpr)}
 
 
-@pytest.mark.parametrize("name", [name for name in PUBLIC if name.startswith(CHECKED)])
+@pytest.mark.parametrize("name", PUBLIC)
 def test_the_docstring_gives_the_arguments_the_result_and_an_example(name):
     assert omissions(PUBLIC[name]) == []
 

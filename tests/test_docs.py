@@ -12,8 +12,9 @@ ROOT = Path(__file__).parent.parent
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 NOTEBOOKS = sorted(ROOT.glob("notebooks/*.ipynb"))
 LAYERS = [
-    "__main__", "cli", "report", "tasks", "workflows", "theory baselines", "loop", "falsification repair verification",
-    "config", "batch", "evaluate ending", "rollout", "problem", "stl policy", "errors guards types",
+    "__main__", "cli", "report", "tasks", "theory", "workflows", "baselines", "algorithm", "loop", "searching config",
+    "composition", "falsification repair accept verification", "parts", "evidence", "evaluate", "ending", "rollout",
+    "problem", "stl policy", "errors garbage guards prng", "types",
 ]  # fmt: skip
 
 
@@ -21,10 +22,19 @@ def examples(page):
     return "\n".join(re.findall(r"```python\n(.*?)```", page.read_text(encoding="utf-8"), re.DOTALL))
 
 
+# The released manual's programs have to keep working. Its recipe for gradients, an agreed break, is left out. A program
+# whose lines are all still in today's manual is run there.
+PROGRAMS = {page.name: examples(page) for page in PAGES if examples(page)}
+for file in sorted(ROOT.glob("tests/stored/manual-*/*")):
+    released = file.read_text(encoding="utf-8")
+    if not set(released.splitlines()) <= set(PROGRAMS.get(f"{file.stem}.md", "").splitlines()):
+        PROGRAMS[f"{file.parent.name}-{file.stem}"] = released
+
+
 @pytest.mark.slow
-@pytest.mark.parametrize("page", [page for page in PAGES if examples(page)], ids=lambda page: page.name)
-def test_the_examples_run(page, tmp_path):
-    done = subprocess.run([sys.executable, "-c", examples(page)], cwd=tmp_path, capture_output=True, text=True)
+@pytest.mark.parametrize("program", PROGRAMS.values(), ids=PROGRAMS)
+def test_the_examples_run(program, tmp_path):
+    done = subprocess.run([sys.executable, "-c", program], cwd=tmp_path, capture_output=True, text=True)
     assert done.returncode == 0, done.stderr
 
 

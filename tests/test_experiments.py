@@ -47,8 +47,9 @@ def on_one_device():
     return finish(start("devices"))
 
 
-@pytest.mark.slow
-@pytest.mark.parametrize("hosts", [1, 2])
+@pytest.mark.parametrize(
+    "hosts", [pytest.param(1, marks=pytest.mark.exhaustive), pytest.param(2, marks=pytest.mark.slow)]
+)
 def test_four_devices_agree_with_one(on_one_device, hosts):
     with socket.socket() as free:
         free.bind(("127.0.0.1", 0))

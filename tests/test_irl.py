@@ -8,12 +8,13 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
+import pytest
 from scipy.special import softmax
 
 import dpr
-from dpr.repair import irl
+from dpr.evidence.scales import Moments
+from dpr.repair import irl, natural
 from dpr.repair.exploration import Steps, explore
-from dpr.repair.scales import Moments
 
 WALK = dpr.System(lambda env, key: 0.0, lambda x, a, env: x + 2 * a - 1, lambda x: {"x": x}, 1.0, 3)
 POLICY = dpr.Policy(lambda w, x: w[0] * x + w[1], jnp.array([[0.3, -0.2], [0.0, 0.5]]), discrete=True)
@@ -34,11 +35,15 @@ REWARD = irl.Reward.create(jax.random.key(0), Moments(jnp.zeros(3), jnp.ones(3))
 
 def sampled_gradient(key, weights, groups, size, shown=None):
     explore_key, step_key = jax.random.split(key)
-    runs = explore(explore_key, WALK, POLICY, {}, jax.random.split(key, groups), jnp.ones((groups, 2)), size, True)
-    steps, merit = Steps.of(step_key, runs.trace.is_live, 10**6), runs.trace.signals["x"][..., -1] / 2
+    evaluator = dpr.Evaluator.of(dpr.Problem(WALK, dpr.Box(unused=(0, 0)), "always (x <= 9)"), POLICY)
+    keys, scale = jax.random.split(key, groups), jnp.ones((groups, 2))
+    runs = explore(explore_key, evaluator, POLICY.params, {"unused": jnp.zeros(groups)}, keys, scale, size, True)[1]
+    steps, advantages = Steps.of(step_key, runs.trace.is_live, 10**6), runs.trace.signals["x"][..., -1] / 2
 
     def loss(w):
-        return irl.sampled_loss(dataclasses.replace(REWARD, params={"params": {"w": w}}), runs, steps, merit, shown)[0]
+        return irl.sampled_loss(
+            dataclasses.replace(REWARD, params={"params": {"w": w}}), runs, steps, advantages, shown
+        )[0]
 
     return jax.grad(loss)(weights)
 
@@ -79,3 +84,12 @@ def test_a_sample_of_steps_stands_for_all_the_live_ones():
         counts = steps.spread(jnp.ones(limit), is_live.shape)
         assert (counts[~is_live] == 0).all()
         np.testing.assert_allclose(counts.sum(2), is_live.sum(2), atol=tolerance)
+
+
+@pytest.mark.parametrize("size", [0.0, 1e-12, 1.0])
+def test_the_natural_gradient_and_its_derivative_hold_at_any_scale(size):
+    def solution(gain):
+        return natural.solve(lambda step: gain * step, jnp.ones(2), size * jnp.array([1.0, 2.0])).sum()
+
+    value, slope = jax.jit(jax.value_and_grad(solution))(3.0)  # of 3 size / (gain² + 1)
+    np.testing.assert_allclose([value, slope], [0.3 * size, -0.18 * size], rtol=1e-4)

@@ -8,9 +8,10 @@ import pytest
 
 import dpr
 from dpr import loop
-from dpr.repair import acceptance, reference, update
-from dpr.rollout import Outcome
-from dpr.workflows import checks
+from dpr.accept import Backtracking, backtracking
+from dpr.config import compose
+from dpr.evidence.evidence import _compare
+from dpr.workflows.progress import Progress
 from tests import toys
 from tests.toys import QUICK
 
@@ -119,7 +120,7 @@ def test_the_pure_loop_runs_under_jit_and_vmap_and_stops_changing():
     run = jax.jit(jax.vmap(lambda key: loop.run(key, problem, policy, QUICK)))
     assert "callback" not in str(run.trace(keys := jax.random.split(jax.random.key(0), 2)).jaxpr)
     states, history = run(keys)
-    assert [loop.Status.of(code) for code in states.status] == ["repaired"] * 2
+    assert [dpr.Status.of(code) for code in states.status] == ["repaired"] * 2
     assert not history.is_run[:, -2:].any() and (history.params["gain"][:, -2] == states.best.params["gain"]).all()
     assert (states.best.params["gain"][0] != states.best.params["gain"][1]).any()
 
@@ -181,41 +182,21 @@ def test_demonstrations_shape_the_learned_reward():
 
 def test_acceptance_counts_ties_the_return_floor_and_the_step_cap():
     problem, policy = toys.cart()
-    config, tiny = checks.as_config(problem, policy, QUICK, {}), np.finfo(np.float32).tiny
-    known = jax.jit(reference.measure)(jax.random.key(0), problem, policy, config)
+    evidence, tiny = loop.init(jax.random.key(0), problem, policy, QUICK).evidence, np.finfo(np.float32).tiny
+    runs = dpr.Evaluator.of(problem, policy, QUICK.chunk).run(policy.params, *evidence.cases[:2])[1]
 
     def is_accepted(old, new, loss=0.0):
-        scores, total = jnp.ones_like(known.outcome.scores), known.outcome.total - loss * known.scales.total
-        return acceptance.decide(
-            Outcome(scores.at[0].set(new), total), scores.at[0].set(old), known.cases, known, config
-        ).is_accepted
+        before, after = (np.float32([[first]] + [[1]] * (len(runs.scores) - 1)) for first in (old, new))
+        total = runs.total - np.float32(loss) * evidence.reference.scales.total
+        trial = _compare(evidence._replace(scores=before), runs._replace(scores=after, total=total))
+        search = backtracking._Search(np.int32(0), np.True_, trial)
+        return Backtracking()._judge(backtracking.BacktrackingState(1.0, 0), evidence, search, trial).kept.is_accepted
 
-    assert is_accepted(-tiny, tiny) and not is_accepted(tiny, -tiny) and not is_accepted(-1, -jnp.inf)
-    assert not is_accepted(-1, 1, loss=2 * config.return_tolerance)
-    assert jnp.linalg.norm(
-        acceptance.cap(jnp.array([30.0, 4.0]), jnp.array([3.0, 4.0]), config) - jnp.array([3, 4])
-    ) == pytest.approx(2.5)
-
-
-@pytest.mark.slow
-def test_gradients_through_a_repair_match_finite_differences():
-    with jax.enable_x64(True):
-        problem, policy = toys.cart()
-        key, config = jax.random.key(0), loop.sized(problem, policy, QUICK)
-        state = jax.jit(loop.init)(key, problem, policy, config)
-
-        def score(knobs):
-            entropy, step_size, limit, speed, gain = knobs
-            start = state.repair._replace(params=jax.tree.map(lambda w: gain * w, policy.params))
-            changed = config.replace(entropy=entropy, step_size=step_size, updates=3)
-            repaired = update.improve(key, problem, policy, start, state.cases, state.urgency, state.reference, changed)
-            rule = problem.replace(spec=problem.spec.bind(limit=limit))
-            return dpr.robustness(rule, policy.with_params(repaired.params), {"x": 0.5, "v": speed}, temperature=0.05)
-
-        knobs, both = jnp.array([0.1, 0.02, 1.0, 1.5, 1.0]), jax.jit(jax.value_and_grad(score))
-        differences = [(both(knobs + step)[0] - both(knobs - step)[0]) / 2e-6 for step in 1e-6 * np.eye(5)]
-        np.testing.assert_allclose(both(knobs)[1], differences, rtol=1e-3, atol=2e-7)
-        assert np.abs(differences).min() > 1e-6
+    assert is_accepted(-tiny, tiny) and not is_accepted(tiny, -tiny) and not is_accepted(-1, -np.inf)
+    assert is_accepted(-1, 1, loss=0.3) and not is_accepted(-1, 1, loss=0.34)
+    for halvings, length in ((0, 2.5), (2, 0.625)):
+        step = backtracking.shortened(np.float32([30, 4]), np.float32([3, 4]), 0.5, halvings) - [3, 4]
+        np.testing.assert_allclose(step, [length, 0], atol=1e-6)
 
 
 @pytest.mark.parametrize(
@@ -240,12 +221,11 @@ def test_train_finds_the_best_gain():
     assert policy.params == pytest.approx(-0.5, abs=0.03) and returns[-1] > returns[0]
 
 
-@pytest.mark.slow
 def test_a_clean_result_stays_clean_when_a_wider_margin_cannot_be_had():
-    problem, policy = toys.cart(limit=1.3)
-    config, key = checks.as_config(problem, policy, QUICK, {"margin": 5.0, "step_size": 0.0}), jax.random.key(0)
-    advance = jax.jit(loop.advance, static_argnums=4)
-    state = advance(key, problem, policy, jax.jit(loop.init)(key, problem, policy, config), 6, config)[0]
-    state = loop.reopen(problem, policy, state, state.cases.points[:4], state.cases.keys[:4], state.scores[:4], config)
-    assert loop.Status.of(state.status) == "running"
-    assert loop.Status.of(advance(key, problem, policy, state, 6, config)[0].status) == "already safe"
+    evaluator = dpr.Evaluator.of(*toys.cart(limit=1.3), QUICK.chunk)
+    run = Progress(jax.random.key(0), evaluator, compose(QUICK).replace(margin=5.0, step_size=0.0).checked())
+    state = run.finish(False)
+    assert run.reopen(
+        evaluator.run(state.best.params, state.evidence.cases.points[:4], state.evidence.cases.keys[:4])[1]
+    )
+    assert run.state.is_running and dpr.Status.of(run.finish(False).status) == "already safe" and run.state.round == 5

@@ -11,7 +11,7 @@ import numpy as np
 import pytest
 
 import dpr
-from dpr import batch
+from dpr.evaluate import batch
 from dpr.rollout import rollout
 from dpr.verification.sampling import failure_bound
 from tests import toys

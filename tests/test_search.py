@@ -9,8 +9,7 @@ import dpr
 from benchmarks import problems
 from dpr import falsification
 from dpr.falsification import acquisition, gp
-from dpr.falsification.hunt import hunt
-from dpr.workflows import runs
+from dpr.falsification.designs import Screen
 from tests import toys
 
 KEY = jax.random.key(0)
@@ -57,11 +56,14 @@ def test_bayes_keeps_proposing_new_points(kind):
         holes = {"infinite": np.where(wave > 0, np.inf, -np.inf), "nan": np.where(wave > 0, np.nan, wave)}
         return (holes | {"constant": 0 * wave, "huge": 1e30 * wave, "tiny": 1e-30 * wave, "duplicates": wave})[kind]
 
-    init, ask, tell = runs.compiled(method)
-    state, seen = tell(init(np.zeros(2, np.uint32), is_free, 1), points, objective(points)), []
+    ask, tell = (
+        jax.jit(falsification.Bayes.ask, static_argnums=(0, 3)),
+        jax.jit(falsification.Bayes.tell, static_argnums=0),
+    )
+    state, seen = tell(method, method.init(KEY, is_free, 1), points, objective(points)), []
     for turn in range(30):
-        state, points = ask(np.array([0, turn], np.uint32), state, 2)
-        state = tell(state, points, objective(points))
+        state, points = ask(method, jax.random.key(turn), state, 2)
+        state = tell(method, state, points, objective(points))
         seen.extend(np.asarray(points))
     assert np.isfinite(np.hstack([x.ravel() for x in state.hyper])).all()
     assert len(np.unique(seen, axis=0)) == 60 and np.min(seen) >= 0 and np.max(seen) <= 1
@@ -164,13 +166,9 @@ def test_the_needle_is_found(data):
     assert dpr.falsify(0, *problems.load("ppo_pendulum")).found
 
 
-@pytest.mark.slow
-@pytest.mark.parametrize(("quota", "screened"), [(4096, 64), (0, 0)])
-def test_a_failing_corner_ends_a_screen_and_a_screen_can_be_skipped(quota, screened):
-    def objective(points, keys=None):  # fails at one corner alone
-        return 2.99999 - points.sum(1, keepdims=True)
-
-    known = jax.random.uniform(jax.random.key(1), (64, 3))
-    arguments = (falsification.Corners(), jnp.ones(3, bool), jnp.ones(1), (known, objective(known)), quota, 64, 8)
-    catch = hunt(jax.random.key(0), objective, *arguments)
-    assert catch.num_rollouts == screened + 128 and catch.scores[0] < 0 and np.isnan(catch.failure_rate) == (not quota)
+def test_a_screen_has_every_corner_early_and_spreads_the_rest_evenly():
+    screen, is_free = Screen(block=8, num_corners=100, pulses=None, pulse_period=4), jnp.array([True] * 4 + [False])
+    points = np.asarray(screen.ask(KEY, screen.init(KEY, is_free, 1), 1024)[1])[:, :4]
+    is_corner = (points % 1 == 0).all(1)
+    assert np.flatnonzero(is_corner).tolist() == [*range(8), *range(16, 24)] and len(np.unique(points, axis=0)) == 1024
+    assert qmc.discrepancy(points[~is_corner]) < qmc.discrepancy(np.random.default_rng(0).random((1008, 4))) / 5

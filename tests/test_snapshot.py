@@ -13,6 +13,7 @@ import pytest
 import dpr
 from dpr import stl
 from dpr.evaluate.snapshot import freeze
+from tests import toys
 
 BOX = dpr.Box(x=(1, 2))
 START = {"x": 1.0}
@@ -207,3 +208,11 @@ def test_results_hand_back_the_users_own_objects():
     found = dpr.falsify(0, problem, policy, 2, method="corners")
     assert found.problem is problem and found.policy(jnp.ones(3)).shape == (3,)
     assert dataclasses.replace(found.problem.system, horizon=2).step is problem.system.step
+
+
+def test_a_debug_callback_goes_to_the_function_that_the_simulator_has_now():
+    for notes in ([], []):
+        problem = toys.static(lambda a, notes=notes: (jax.debug.callback(notes.append, a), a)[1], a=(0, 1))
+        dpr.robustness(problem, None, {"a": 0.5})
+        jax.effects_barrier()
+        assert notes == [0.5]

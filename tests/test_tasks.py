@@ -48,7 +48,7 @@ def test_the_classic_tasks_match_gymnasium_step_for_step(task, name, state):
 def test_a_shipped_policy_fails_because_the_box_is_wider_than_it_saw(task):
     problem, policy = dpr.tasks.load(task)
     nominal, wide = (
-        (runs.sample(np.random.default_rng(0), p, policy, 4096, 256).score < 0).mean()
+        (runs.Runner(dpr.Evaluator.of(p, policy)).sample(np.random.default_rng(0), policy, 4096).score < 0).mean()
         for p in (problem.replace(box=dpr.Box(**RECIPES[task].nominal)), problem)
     )
     assert nominal < 0.001 and wide > 0.005

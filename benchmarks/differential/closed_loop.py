@@ -116,7 +116,7 @@ def _compare(program, problem, policy, specs, description):
     for text, spec in specs.items():
         problem = problem.replace(spec=spec)
         try:
-            with mock.patch.object(compiler, "options", lambda: options):
+            with mock.patch.object(compiler, "options", lambda is_brief=False: options):
                 lower = bounder(problem, policy)(cells)[0]
         except NotImplementedError as error:
             return Result("refused", str(error))

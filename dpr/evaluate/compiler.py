@@ -1,15 +1,32 @@
-"""Compiling: the releases of JAX that can be trusted to do it, and the options that dpr asks for."""
+"""Compiling: the releases of JAX that can be trusted to do it, and the options that dpr asks for.
 
+The same pure functions serve two callers. Under a user's `jit` they are traced into one program. Called from the host,
+each function marked with `program` is compiled by itself when it is first needed, and is shared by every later call.
+"""
+
+import contextlib
+import contextvars
 import functools
-from collections.abc import Callable
-from typing import Any
+import types
+from collections.abc import Callable, Iterator
+from typing import Any, TypeVar
 
 import jax
 import jaxlib
+import numpy as np
+from jax.extend import core
 
 from dpr.errors import InstallError
+from dpr.types import PyTree
+
+Result = TypeVar("Result")
 
 _FAULTY = ("0.10.2", "0.11.0")  # jax issues 39103 and 39257; pyproject.toml excludes them too
+BRIEF_SECONDS = 0.02  # a program that runs for less than this is not worth the time that optimising it takes
+
+_is_dry_run = contextvars.ContextVar("is_dry_run", default=False)
+with jax.core.eval_context():
+    _OUTSIDE_ANY_TRACE = core.get_opaque_trace_state()
 
 
 def check_version() -> None:
@@ -21,15 +38,78 @@ def check_version() -> None:
             )
 
 
-def options() -> dict[str, Any]:
-    """On a CPU: use its widest vectors, and JAX 0.10's older code generator, which compiles a third faster."""
+def options(is_brief: bool = False) -> dict[str, Any]:
+    """On a CPU: use its widest vectors, and JAX 0.10's older code generator, which compiles a third faster.
+
+    LLVM's first level of optimisation gives kernels as fast as its third, and compiles a third faster. A brief program
+    goes without any. It then compiles in half that time, and runs several times more slowly.
+    """
     if jax.default_backend() != "cpu":
         return {}
     older = {"xla_cpu_use_fusion_emitters": False} if jax.__version_info__ < (0, 11) else {}
-    return {"xla_cpu_prefer_vector_width": 512, **older}
+    return {"xla_cpu_prefer_vector_width": 512, "xla_backend_optimization_level": 0 if is_brief else 1, **older}
 
 
-@functools.cache
-def jit(function: Callable[..., Any], static_argnums: int | tuple[int, ...] = ()) -> Any:
-    """`jax.jit` with dpr's options. Call it where the function is used: importing dpr must start no back end."""
-    return jax.jit(function, static_argnums=static_argnums, compiler_options=options())
+def is_on_host() -> bool:
+    """Whether the caller runs outside any `jit`, `vmap` or `grad`, so that its arrays are concrete."""
+    return bool(core.get_opaque_trace_state() == _OUTSIDE_ANY_TRACE)
+
+
+def numpy() -> types.ModuleType:
+    """NumPy on the host, where each operation of JAX's would be compiled, and `jax.numpy` in a trace."""
+    return np if is_on_host() else jax.numpy
+
+
+def program(*static: str, is_brief: bool = False) -> Callable[[Callable[..., Result]], Callable[..., Result]]:
+    """A decorator like `jax.jit`, for a function whose `static` arguments are hashable.
+
+    From the host the function is compiled with dpr's options and returns NumPy arrays, so that arithmetic on its
+    results compiles nothing. A call may override `is_brief` by keyword.
+    """
+
+    def decorate(function: Callable[..., Result]) -> Callable[..., Result]:
+        @functools.cache  # and not before the first call, since importing dpr must start no back end
+        def jitted(is_outermost: bool, is_brief: bool) -> jax.stages.Wrapped:
+            return jax.jit(
+                function, static_argnames=static, compiler_options=options(is_brief) if is_outermost else None
+            )
+
+        @functools.wraps(function)
+        def call(*args: PyTree, is_brief: bool = is_brief) -> Result:
+            if not is_on_host():
+                return jitted(False, False)(*args)
+            if _is_dry_run.get():
+                shapes = jitted(True, is_brief).lower(*args).compile().out_info
+                return jax.tree.map(lambda x: np.zeros(x.shape, x.dtype), shapes)
+            return to_numpy(jitted(True, is_brief)(*args))
+
+        return call
+
+    return decorate
+
+
+@contextlib.contextmanager
+def dry_run() -> Iterator[None]:
+    """In this block and thread, each `program` is only compiled. It simulates nothing, and returns zeros."""
+    token = _is_dry_run.set(True)
+    try:
+        yield
+    finally:
+        _is_dry_run.reset(token)
+
+
+def to_numpy(tree: PyTree) -> PyTree:
+    """Every array but the random keys, which NumPy has no type for."""
+    return jax.tree.map(lambda x: x if jax.dtypes.issubdtype(x.dtype, jax.dtypes.prng_key) else np.asarray(x), tree)
+
+
+def without_gradient(tree: PyTree) -> PyTree:
+    """`lax.stop_gradient`, for a pytree that may hold other things than arrays."""
+    if is_on_host():
+        return tree
+    return jax.tree.map(lambda x: jax.lax.stop_gradient(x) if isinstance(x, jax.core.Tracer) else x, tree)
+
+
+def constant(value: float, kind: type) -> np.ndarray:
+    """A number in JAX's present precision for its `kind`. Unlike `jnp.asarray`, this compiles nothing."""
+    return np.asarray(value, jax.dtypes.canonicalize_dtype(kind))

@@ -4,13 +4,15 @@ import hashlib
 import inspect
 import re
 from collections.abc import Iterator, Mapping
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import numpy as np
 from jax.extend import core
 
-_ADDRESS = re.compile(r" at 0x[0-9a-fA-F]+")
+from dpr.types import PyTree
+
+ADDRESS = re.compile(r" at 0x[0-9a-fA-F]+")
 
 
 class Fingerprint(NamedTuple):
@@ -31,7 +33,7 @@ def of_program(jaxpr: core.ClosedJaxpr, interface: str) -> Fingerprint:
     return Fingerprint(operations, reader.numbers.hexdigest(), tuple(reader.derivatives), tuple(reader.unseen))
 
 
-def of_arrays(tree: Any) -> str:
+def of_arrays(tree: PyTree) -> str:
     """A digest of a pytree's numbers, with their shapes and types."""
     reader = _Reader()
     for leaf in jax.tree.leaves(tree):
@@ -39,12 +41,12 @@ def of_arrays(tree: Any) -> str:
     return reader.numbers.hexdigest()
 
 
-def describe(tree: Any) -> str:
+def describe(tree: PyTree) -> str:
     """The name, type and shape of each leaf of a pytree."""
     return ", ".join(f"{jax.tree_util.keystr(path)}: {_type(leaf)}" for path, leaf in jax.tree.leaves_with_path(tree))
 
 
-def _type(value: Any) -> str:
+def _type(value: PyTree) -> str:
     return f"{getattr(value, 'dtype', '')}{getattr(value, 'shape', '')}"
 
 
@@ -57,7 +59,7 @@ class _Reader:
         self.derivatives: list[str] = []
         self.unseen: list[object] = []
 
-    def read(self, value: Any, is_call: bool = False) -> None:
+    def read(self, value: PyTree, is_call: bool = False) -> None:
         """A jaxpr, or a parameter of an equation. `is_call` if a jaxpr beside it shows what the equation computes."""
         if isinstance(value, core.Jaxpr | core.ClosedJaxpr):
             for constant in getattr(value, "consts", ()):
@@ -74,13 +76,15 @@ class _Reader:
             self.derivatives.append(value.debug_info.func_src_info)
         elif hasattr(value, "callback_func"):
             self.unseen += _ingredients(value.callback_func)
+        elif getattr(value, "__name__", "") == "_flat_callback":  # JAX's wrapper for `jax.debug.callback`
+            self.unseen += _ingredients(inspect.getclosurevars(value).nonlocals.get("callback"))
         else:
-            text, count = _ADDRESS.subn("", repr(value))
+            text, count = ADDRESS.subn("", repr(value))
             self.words.append(text)
             if count and not is_call and not getattr(value, "__module__", "").startswith("jax."):
                 self.unseen += _ingredients(value)
 
-    def read_constant(self, value: Any) -> None:
+    def read_constant(self, value: PyTree) -> None:
         if isinstance(value, jax.core.Tracer | jax.Ref):
             self.unseen.append(value)
             return
@@ -92,7 +96,7 @@ class _Reader:
     def _read_equations(self, jaxpr: core.Jaxpr) -> None:
         positions: dict[core.Var, int] = {}
 
-        def name(var: Any) -> str:
+        def name(var: core.Var | core.Literal) -> str:
             if isinstance(var, core.Literal):
                 self.read_constant(var.val)
                 return _type(var.aval)
@@ -107,7 +111,7 @@ class _Reader:
         self.words += ["}", *map(name, jaxpr.outvars)]
 
 
-def _ingredients(function: Any) -> Iterator[object]:
+def _ingredients(function: object) -> Iterator[object]:
     """What a callback is made of. A lambda or a bound method is a new object each time, but its parts are not."""
     if inspect.ismethod(function):
         yield from (function.__self__, function.__func__)

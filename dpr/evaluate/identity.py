@@ -1,8 +1,5 @@
 """What a stored result was about, as plain data, and how another problem differs from it."""
 
-from collections.abc import Mapping
-from typing import Any
-
 import jax
 import numpy as np
 
@@ -11,11 +8,12 @@ from dpr.evaluate.program import Program
 from dpr.evaluate.snapshot import Snapshot, functions
 from dpr.policy.policy import Policy
 from dpr.problem import Problem
+from dpr.types import Json
 
 _SETTINGS = {"dt": "dt", "horizon": "the horizon", "hold": "hold", "precision": "the precision"}
 
 
-def describe(problem: Problem) -> dict[str, Any]:
+def describe(problem: Problem) -> Json:
     """A frozen problem as JSON data. Its functions are known by their fingerprints."""
     constants = [part for part in problem.spec.walk() if part.op == "constant"]
     return {
@@ -45,20 +43,20 @@ def is_transparent(snapshot: Snapshot) -> bool:
     return not any(program.fingerprint.unseen for program in _programs(*snapshot).values())
 
 
-def differences(then: Mapping[str, Any], now: Mapping[str, Any]) -> list[str]:
+def differences(then: Json, now: Json) -> list[str]:
     """How one description differs from an earlier one, in words. What the earlier one lacks is not compared."""
     found = []
     if then["spec"] != now["spec"]:
         found.append(f"the rule was '{then['spec']}' and is now '{now['spec']}'")
     else:
-        found += _changes("the rule's constant '{}'", then.get("constants", now["constants"]), now["constants"])
+        found += _changes("the rule's constant '{}'", (now | then)["constants"], now["constants"])
     found += _changes("the condition '{}'", then["box"], now["box"])
     found += [
         f"{label} was {then[name]} and is now {now[name]}"
         for name, label in _SETTINGS.items()
         if then.get(name, now[name]) != now[name]
     ]
-    before, after = then.get("functions", now["functions"]), now["functions"]
+    before, after = (now | then)["functions"], now["functions"]
     for name in {**before, **after}:
         if name not in before or name not in after:
             found.append(f"{name} has been {'added' if name in after else 'removed'}")
@@ -67,8 +65,8 @@ def differences(then: Mapping[str, Any], now: Mapping[str, Any]) -> list[str]:
     return found
 
 
-def _changes(label: str, then: Mapping[str, Any], now: Mapping[str, Any]) -> list[str]:
-    def text(value: Any) -> str:
+def _changes(label: str, then: Json, now: Json) -> list[str]:
+    def text(value: object) -> str:
         return "absent" if value is None else np.array2string(np.asarray(value), 10**6, separator=", ", threshold=12)
 
     changed = (name for name in {**then, **now} if then.get(name) != now.get(name))

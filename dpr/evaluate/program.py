@@ -2,8 +2,6 @@
 
 import functools
 import itertools
-from collections.abc import Callable
-from typing import Any
 
 import jax
 import numpy as np
@@ -11,6 +9,7 @@ from jax.extend import core
 
 from dpr import guards
 from dpr.evaluate import fingerprint
+from dpr.types import Function, PyTree
 
 # JAX also caches the traces of the user's own `jit`s, loop bodies and branches. A context that it has not seen
 # before makes all those caches miss.
@@ -26,7 +25,7 @@ class Program:
     `inline` sees through the function's `jit` calls, and unrolls its loops.
     """
 
-    def __init__(self, function: Callable[..., Any], *examples: Any, inline: bool = False) -> None:
+    def __init__(self, function: Function, *examples: PyTree, inline: bool = False) -> None:
         with _context(next(_serial_numbers)), jax.disable_jit(inline), jax.default_matmul_precision("highest"):
             traced, self.shapes = jax.make_jaxpr(lambda *args: function(*args), return_shape=True)(*examples)
         self.jaxpr: core.ClosedJaxpr = detached(traced)
@@ -36,7 +35,7 @@ class Program:
         self.fingerprint = fingerprint.of_program(self.jaxpr, interface)
         self._key = (*self.fingerprint[:-1], *map(id, self.fingerprint.unseen))
 
-    def __call__(self, *args: Any) -> Any:
+    def __call__(self, *args: PyTree) -> PyTree:
         results = jax.core.eval_jaxpr(self.jaxpr.jaxpr, self.jaxpr.consts, *jax.tree.leaves(args))
         return jax.tree.unflatten(jax.tree.structure(self.shapes), results)
 
@@ -58,7 +57,7 @@ def _has_loop(jaxpr: core.Jaxpr) -> bool:
     )
 
 
-def detached(value: Any) -> Any:
+def detached(value: PyTree) -> PyTree:
     """A jaxpr, or part of one, with `guards`, and with copies of its NumPy arrays, which the user can write to."""
     if isinstance(value, core.ClosedJaxpr):
         return core.ClosedJaxpr(_detached_equations(value.jaxpr), detached(list(value.consts)))

@@ -1,18 +1,17 @@
 """A problem and a policy as they are now, in a form that later changes in the user's code cannot reach."""
 
-import contextlib
 import dataclasses
 import functools
 import os
-from collections.abc import Callable, Iterator, Mapping
-from typing import Any, NamedTuple
+from collections.abc import Callable, Mapping
+from typing import Any, NamedTuple, TypeAlias
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
 from dpr import rollout
-from dpr.errors import InputError, one_line
+from dpr.errors import InputError, as_input_error
 from dpr.evaluate import compiler, purity
 from dpr.evaluate.program import Program
 from dpr.evaluate.tracer import Tracer
@@ -22,6 +21,11 @@ from dpr.policy.onnx_graph import Graph
 from dpr.policy.policy import Policy
 from dpr.problem import Box, Env, Problem, System
 from dpr.problem.rule import check_rule
+from dpr.types import Action, Observation, Params, PathLike, PyTree, State
+
+PolicyLike: TypeAlias = (
+    Policy | PathLike | Callable[[Observation], Action] | None
+)  # or a Flax module, which is callable
 
 _SEALED = (Program, Graph, brax_checkpoint.Network)  # functions that read nothing which could change
 _SPARE_ENTRIES = 64  # added to an action, to see which of its entries a plant reads
@@ -35,25 +39,26 @@ class Snapshot(NamedTuple):
     problem: Problem
     policy: Policy | None
 
-    def thawed(self, given: Policy | None) -> Any:
-        """The policy with the user's own function, `given.apply`, to hand back in a result."""
-        return given and self.policy and Policy(given.apply, self.policy.params, given.discrete, self.policy.example)
+
+def thawed(frozen: Policy | None, given: Policy | None) -> Any:
+    """A frozen policy's weights with the user's own function, `given.apply`, to hand back in a result."""
+    return given and frozen and Policy(given.apply, frozen.params, given.discrete, frozen.example)
 
 
-def as_policy(policy: Any) -> Policy | None:
+def as_policy(policy: PolicyLike) -> Policy | None:
     """A `Policy` from a file's path, a Flax module or a function of the observation."""
     if isinstance(policy, Policy | None):
         return policy
     if isinstance(policy, str | os.PathLike):
         return load_policy(policy)
     if any(base.__module__.startswith("flax.") for base in type(policy).__mro__):
-        return Policy.from_flax(policy)
+        return Policy.from_flax(policy)  # type: ignore[arg-type]
     if not callable(policy):
         raise InputError(f"expected a dpr.Policy, not a {type(policy).__name__}; wrap it as Policy(apply, params)")
     return Policy(_Fixed(policy), ())
 
 
-def functions(problem: Problem, policy: Policy | None = None) -> dict[str, Callable[..., Any]]:
+def functions(problem: Problem, policy: Policy | None = None) -> dict[str, Callable[..., PyTree]]:
     """Every function that a run depends on, by a name to show."""
     names = ("init", "step", "signals", "observe", "reward", "done")
     found = {f"the simulator's {name}": getattr(problem.system, name) for name in names}
@@ -63,7 +68,7 @@ def functions(problem: Problem, policy: Policy | None = None) -> dict[str, Calla
     return {name: function for name, function in found.items() if function is not None}
 
 
-def freeze(problem: Problem, policy: Any) -> Snapshot:
+def freeze(problem: Problem, policy: PolicyLike) -> Snapshot:
     """Trace the user's functions, and check that they are pure and fit each other. Nothing is simulated or compiled."""
     if not isinstance(problem, Problem):
         raise InputError(f"expected a dpr.Problem, not a {type(problem).__name__}")
@@ -75,27 +80,29 @@ def freeze(problem: Problem, policy: Any) -> Snapshot:
     box, spec = jax.tree.map(_copy, (problem.box, problem.spec))
     env = {name: jax.ShapeDtypeStruct(shape, jnp.result_type(box.low)) for name, shape in box.shapes}
 
-    def init(sorted_env: Env, key: jax.Array) -> Any:  # tracing sorts a dict, but the user's code sees the box's order
+    def init(
+        sorted_env: Env, key: jax.Array
+    ) -> State:  # tracing sorts a dict, but the user's code sees the box's order
         return system.init({name: sorted_env[name] for name in env}, key)
 
-    def step(state: Any, action: Any, sorted_env: Env) -> Any:
+    def step(state: State, action: Action, sorted_env: Env) -> State:
         return system.step(state, action, {name: sorted_env[name] for name in env})
 
-    with _blaming(f"init or signals fails on the box {list(env)}"):
+    with as_input_error(f"init or signals fails on the box {list(env)}", Exception):
         programs = {"init": tracer.system("init", init, env, jax.eval_shape(jax.random.key, 0))}
         state = _strong(programs["init"].shapes)
         programs["signals"] = tracer.system("signals", system.signals, state)
         signals = _as_arrays.eval_shape(programs["signals"].shapes)
     check_rule(spec, system, signals)  # again, since the signals may have changed their types
     action = None
-    with _blaming("the policy does not fit the observation"):
+    with as_input_error("the policy does not fit the observation", Exception):
         if system.observe is not None:
             programs["observe"] = tracer.system("observe", system.observe, state)
         if policy is not None:
             policy = _freeze_policy(tracer, policy, _strong(programs.get("observe", programs["init"]).shapes))
             action = _strong(_action.eval_shape(policy, policy.example))
     trouble = "with no policy" if action is None else f"on the policy's action of shape {action.shape}"
-    with _blaming(f"the system fails {trouble}"):
+    with as_input_error(f"the system fails {trouble}", Exception):
         programs["step"] = tracer.system("step", step, state, action, env)
         if action is not None and programs["step"].fingerprint.operations not in _fitting:
             _check_action(step, state, action, env)
@@ -126,16 +133,16 @@ def _first_sample(system: System, box: Box, policy: Policy | None) -> dict[str, 
 
 
 @jax.jit
-def _as_arrays(signals: Mapping[str, Any]) -> dict[str, jax.Array]:
+def _as_arrays(signals: Mapping[str, PyTree]) -> dict[str, jax.Array]:
     return {name: jnp.asarray(value) for name, value in signals.items()}
 
 
 @jax.jit
-def _action(policy: Policy, obs: Any) -> jax.Array:
+def _action(policy: Policy, obs: Observation) -> jax.Array:
     return policy(obs)
 
 
-def _freeze_policy(tracer: Tracer, policy: Policy, obs: Any) -> Policy:
+def _freeze_policy(tracer: Tracer, policy: Policy, obs: Observation) -> Policy:
     # Weights stay arguments, so that new ones need nothing compiled.
     apply, params = jax.tree.map(
         lambda x: jax.device_put(x.copy()) if isinstance(x, np.ndarray) else x, (policy.apply, policy.params)
@@ -143,7 +150,7 @@ def _freeze_policy(tracer: Tracer, policy: Policy, obs: Any) -> Policy:
     if not isinstance(apply.func, _SEALED):
         bound, structure = jax.tree.flatten(apply)
 
-        def call(bound: list[Any], params: Any, obs: Any) -> Any:
+        def call(bound: list[PyTree], params: Params, obs: Observation) -> Action:
             return jax.tree.unflatten(structure, bound)(params, obs)
 
         program = tracer.function("the policy", apply.func, call, bound, params, obs)
@@ -151,26 +158,16 @@ def _freeze_policy(tracer: Tracer, policy: Policy, obs: Any) -> Policy:
     return Policy(apply, params, policy.discrete, obs)
 
 
-def _copy(leaf: Any) -> Any:
+def _copy(leaf: PyTree) -> PyTree:
     return leaf.copy() if isinstance(leaf, np.ndarray) else leaf
 
 
-def _strong(tree: Any) -> Any:
+def _strong(tree: PyTree) -> PyTree:
     """Shapes with no weak type, such as a Python number has: one step would replace it anyway."""
     return jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype), tree)
 
 
-@contextlib.contextmanager
-def _blaming(what: str) -> Iterator[None]:
-    try:
-        yield
-    except InputError:
-        raise
-    except Exception as error:
-        raise InputError(f"{what}: {one_line(error)}") from error
-
-
-def _check_action(step: Callable[..., Any], state: Any, action: jax.ShapeDtypeStruct, env: Any) -> None:
+def _check_action(step: Callable[..., PyTree], state: State, action: jax.ShapeDtypeStruct, env: PyTree) -> None:
     """Refuse an action of another size than the plant reads.
 
     JAX clamps an index that is out of range, so the plant would run on. Instead it is traced with spare
@@ -196,7 +193,7 @@ def _check_action(step: Callable[..., Any], state: Any, action: jax.ShapeDtypeSt
 class _Fixed:
     """A function of the observation alone, as a policy with no weights."""
 
-    function: Callable[[Any], Any]
+    function: Callable[[Observation], Action]
 
-    def __call__(self, params: Any, obs: Any) -> Any:
+    def __call__(self, params: Params, obs: Observation) -> Action:
         return self.function(obs)

@@ -5,7 +5,6 @@ import dataclasses
 import functools
 import weakref
 from collections.abc import Callable, Mapping
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -14,9 +13,10 @@ from dpr.evaluate.program import Program
 from dpr.evaluate.purity import Traced
 from dpr.problem import Problem
 from dpr.stl.formula import Formula
+from dpr.types import Function, PyTree
 
 # For each problem's functions that have no loop: the function, its last trace with `inline`, and the plain one.
-_recent: weakref.WeakKeyDictionary[Problem, dict[str, tuple[Any, Program, Program]]] = weakref.WeakKeyDictionary()
+_recent: weakref.WeakKeyDictionary[Problem, dict[str, tuple[Function, Program, Program]]] = weakref.WeakKeyDictionary()
 
 
 class Tracer:
@@ -26,11 +26,11 @@ class Tracer:
         self.problem, self.recent = problem, _recent.setdefault(problem, {})
         self.traces: list[Traced] = []
 
-    def system(self, name: str, function: Callable[..., Any], *examples: Any) -> Program:
+    def system(self, name: str, function: Function, *examples: PyTree) -> Program:
         """`function` calls the system's function of this name."""
         return self.function(name, getattr(self.problem.system, name), function, *examples)
 
-    def function(self, name: str, source: Callable[..., Any], function: Callable[..., Any], *examples: Any) -> Program:
+    def function(self, name: str, source: Function, function: Function, *examples: PyTree) -> Program:
         """`function` calls the user's `source`.
 
         JAX keeps some 30 kB for ever from each plain trace, which adds up when `dpr.robustness` is called in a loop.
@@ -46,7 +46,7 @@ class Tracer:
         self.traces.append(Traced(name, source, program, trace))
         return program
 
-    def formula(self, formula: Formula, sample: Mapping[str, Any]) -> Formula:
+    def formula(self, formula: Formula, sample: Mapping[str, PyTree]) -> Formula:
         """The formula with each `stl.predicate` traced on one sample of the signals."""
         if formula.op != "function":
             return dataclasses.replace(formula, args=tuple(self.formula(arg, sample) for arg in formula.args))
@@ -64,7 +64,7 @@ def _inlined(trace: Callable[..., Program]) -> Program | None:
 class _Predicate(Program):
     """Like the user's function, it needs only the signals that it reads."""
 
-    def __init__(self, function: Callable[..., Any], sample: Mapping[str, Any]) -> None:
+    def __init__(self, function: Function, sample: Mapping[str, PyTree]) -> None:
         super().__init__(function, sample)
         jaxpr = self.jaxpr.jaxpr
         used = {id(var) for var in (*jaxpr.outvars, *(var for eqn in jaxpr.eqns for var in eqn.invars))}
@@ -72,7 +72,7 @@ class _Predicate(Program):
             (name, sample[name], id(var) in used) for name, var in zip(sorted(sample), jaxpr.invars, strict=True)
         ]
 
-    def __call__(self, *args: Any) -> jax.Array:
+    def __call__(self, *args: PyTree) -> jax.Array:
         (sample,) = args
         return super().__call__(
             [sample[name] if is_used else jnp.zeros_like(like) for name, like, is_used in self.inputs]

@@ -2,13 +2,13 @@
 
 import math
 from collections.abc import Callable
-from typing import Any
 
 import jax
 import jax.numpy as jnp
 import optax
 
 from dpr.falsification import gp
+from dpr.types import PyTree
 
 Acquisition = Callable[[jax.Array, jax.Array, jax.Array], jax.Array]
 
@@ -57,10 +57,13 @@ def choose(
     noise = gp.noise_variance(posterior.hyper)
     draws = jnp.zeros((count, len(pool)))
     if acquisition is None:
-        factor = jnp.linalg.cholesky(covariance + 10 * noise * jnp.eye(len(pool)))
-        draws = jax.random.normal(key, draws.shape) @ factor.T
+        from tensorflow_probability.substrates.jax import distributions  # slow to import
 
-    def pick(carry: Any, draw: jax.Array) -> tuple[Any, jax.Array]:
+        factor = jnp.linalg.cholesky(covariance + 10 * noise * jnp.eye(len(pool)))
+        with jax.numpy_rank_promotion("allow"):  # TensorFlow Probability relies on it
+            draws = distributions.MultivariateNormalTriL(scale_tril=factor).sample(count, seed=key)
+
+    def pick(carry: PyTree, draw: jax.Array) -> tuple[PyTree, jax.Array]:
         covariance, is_new, best = carry
         spread = jnp.sqrt(jnp.maximum(jnp.diag(covariance), 0.05 * noise))
         value = -(mean + draw) if acquisition is None else acquisition(mean, spread, best)

@@ -1,7 +1,7 @@
 """Bayesian optimisation of robustness (Eq. 1), with one model for each clause and a trust region."""
 
 import dataclasses
-from typing import Any, Literal, NamedTuple
+from typing import Literal, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -10,6 +10,7 @@ import optax
 from dpr.errors import unknown_name
 from dpr.falsification import acquisition as acq
 from dpr.falsification import gp
+from dpr.types import PyTree
 
 _ACQUISITIONS = {"log_ei": acq.log_expected_improvement, "lcb": acq.lower_confidence_bound, "thompson": None}
 _FIT = optax.chain(optax.zero_nans(), optax.adam(0.1, b1=0.7, b2=0.95))
@@ -23,7 +24,7 @@ class BayesState(NamedTuple):
     scores: jax.Array  # [M, C]
     order: jax.Array  # [M] when each row came; 0 marks an unused row
     hyper: gp.Hyper  # [C, ...]
-    fit: Any  # [C, ...] the optimiser's state
+    fit: optax.OptState  # [C, ...] the optimiser's state
     clause: jax.Array  # the one that the last batch aimed at
     radius: jax.Array
     misses: jax.Array  # points since the last improvement
@@ -31,12 +32,24 @@ class BayesState(NamedTuple):
 
 @dataclasses.dataclass(frozen=True)
 class Bayes:
-    """Each batch aims at one clause, most often the one nearest to failing, through that clause's own GP."""
+    """Each batch aims at one clause, most often the one nearest to failing, through that clause's own GP.
+
+    Attributes:
+        acquisition: Log expected improvement, the lower confidence bound, or Thompson sampling.
+        trust_region: Whether to search near the lowest point only. By default it does in more than 8 dimensions.
+        capacity: How many results the models keep: the lowest and the latest.
+        fit_steps: The number of warm-started steps up the likelihood for each batch.
+
+    Example:
+        >>> state = Bayes("lcb", capacity=32).init(jax.random.key(0), jnp.ones(3, bool), num_clauses=1)
+        >>> state.points.shape
+        (32, 3)
+    """
 
     acquisition: Literal["log_ei", "lcb", "thompson"] = "log_ei"
-    trust_region: bool | None = None  # by default, in more than 8 dimensions
+    trust_region: bool | None = None
     capacity: int = 128
-    fit_steps: int = 2  # warm-started likelihood steps for each batch
+    fit_steps: int = 2
 
     def __post_init__(self) -> None:
         if self.acquisition not in _ACQUISITIONS:
@@ -48,7 +61,7 @@ class Bayes:
         order, zero = jnp.zeros(self.capacity, int), jnp.zeros((), int)
         return BayesState(is_free, points, scores, order, hyper, fit, zero, jnp.full((), _WIDEST, float), zero)
 
-    def _is_local(self, state: BayesState) -> Any:
+    def _is_local(self, state: BayesState) -> jax.Array | bool:
         return state.is_free.sum() > 8 if self.trust_region is None else self.trust_region
 
     def tell(self, state: BayesState, points: jax.Array, scores: jax.Array) -> BayesState:
@@ -77,11 +90,11 @@ class Bayes:
             misses=jnp.where(is_stuck, 0, misses),
         )
 
-    def model(self, state: BayesState, clause: Any, values: jax.Array) -> tuple[BayesState, gp.Posterior]:
+    def model(self, state: BayesState, clause: jax.Array | int, values: jax.Array) -> tuple[BayesState, gp.Posterior]:
         """Improve one clause's kernel settings for its standardised `values`, and condition on them."""
         mask, prior = state.order > 0, gp.prior(state.is_free)
 
-        def improve(carry: Any, _: None) -> tuple[Any, gp.Posterior]:
+        def improve(carry: PyTree, _: None) -> tuple[PyTree, gp.Posterior]:
             hyper, fit = carry
             posterior = gp.condition(hyper, state.points, values, mask)
             pull = gp.Hyper(hyper.length - prior.length, hyper.amplitude, (hyper.noise - prior.noise) / 4)

@@ -32,12 +32,23 @@ def prior(is_free: jax.Array) -> Hyper:
 
 
 def kernel(hyper: Hyper, a: jax.Array, b: jax.Array) -> jax.Array:
-    from tensorflow_probability.substrates.jax.math import psd_kernels  # slow to import
+    """[A, B] The covariance between the points `a` [A, D] and `b` [B, D]."""
+    a, b = ((x - 0.5) * jnp.exp(-hyper.length)[None] for x in (a, b))
+    squared = jnp.square(a).sum(1)[:, None] + jnp.square(b).sum(1)[None] - 2 * jnp.matmul(a, b.T, precision="highest")
+    return jnp.exp(2 * hyper.amplitude) * _matern(jnp.maximum(squared, 0))
 
-    scale = jnp.exp(-hyper.length)[None]
-    with jax.default_matmul_precision("highest"):
-        correlation = psd_kernels.MaternFiveHalves().matrix((a - 0.5) * scale, (b - 0.5) * scale)
-    return jnp.exp(2 * hyper.amplitude) * correlation
+
+@jax.custom_jvp
+def _matern(squared_distance: jax.Array) -> jax.Array:
+    r = jnp.sqrt(5 * squared_distance)
+    return (1 + r + r**2 / 3) * jnp.exp(-r)
+
+
+@_matern.defjvp
+def _(primals: tuple[jax.Array], tangents: tuple[jax.Array]) -> tuple[jax.Array, jax.Array]:
+    """The square root has no derivative at 0, but the kernel has."""
+    r = jnp.sqrt(5 * primals[0])
+    return _matern(*primals), -5 / 6 * (1 + r) * jnp.exp(-r) * tangents[0]
 
 
 def noise_variance(hyper: Hyper) -> jax.Array:

@@ -1,27 +1,26 @@
 """Gradient descent on robustness, for simulators that have a gradient."""
 
-from collections.abc import Callable
-
 import jax
 import jax.numpy as jnp
-import optax
+
+from dpr.evaluate.evaluator import Evaluator, program
+from dpr.types import Params
 
 STEPS = 32
+_FIRST_STEP, _LAST_STEP = 0.15, 3e-4  # in widths of the box
 
 
-def polish(score: Callable[[jax.Array], jax.Array], start: jax.Array) -> jax.Array:
-    """The lowest point on a descent from `start` [D], which takes `STEPS` rollouts.
+@program()
+def polish(evaluator: Evaluator, params: Params, starts: jax.Array, keys: jax.Array) -> tuple[Evaluator, jax.Array]:
+    """The lowest point on a descent from each of `starts` [B, D], which takes `STEPS` rollouts.
 
-    Forward mode works through while loops and MJX, where reverse mode does not. Steps follow the
-    gradient's sign, so the scale of the robustness plays no part.
+    Steps follow the gradient's sign, so the scale of the robustness plays no part.
     """
-    optimiser = optax.sign_sgd(optax.exponential_decay(0.15, STEPS, 0.002))
 
-    def step(carry: tuple[jax.Array, optax.OptState], _: None) -> tuple[tuple[jax.Array, optax.OptState], tuple]:
-        point, state = carry
-        gradient, value = jax.jacfwd(lambda x: (score(x),) * 2, has_aux=True)(point)
-        update, state = optimiser.update(jnp.nan_to_num(gradient), state)
-        return (jnp.clip(point + update, 0, 1), state), (point, value)
+    def step(evaluator: Evaluator, points: jax.Array, index: jax.Array) -> tuple[Evaluator, jax.Array, tuple]:
+        evaluator, (scores, gradients) = evaluator.slopes(params, points, keys)
+        length = _FIRST_STEP * (_LAST_STEP / _FIRST_STEP) ** (index / STEPS)
+        return evaluator, jnp.clip(points - length * jnp.sign(jnp.nan_to_num(gradients)), 0, 1), (points, scores)
 
-    points, values = jax.lax.scan(step, (start, optimiser.init(start)), length=STEPS)[1]
-    return points[jnp.argmin(values)]
+    evaluator, _, (points, scores) = evaluator.scan(step, starts, STEPS)
+    return evaluator, points[scores.argmin(0), jnp.arange(len(starts))]

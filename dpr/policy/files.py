@@ -8,6 +8,7 @@ import onnx
 from google.protobuf.message import DecodeError
 
 from dpr.errors import InputError, as_input_error
+from dpr.garbage import seldom_collected
 from dpr.policy import brax_checkpoint
 from dpr.policy.onnx_check import check
 from dpr.policy.onnx_export import to_onnx
@@ -63,6 +64,7 @@ def load_policy(path: PathLike, discrete: bool = False, *, output: str | int | N
     return from_onnx(model, discrete, output)
 
 
+@seldom_collected()
 def save_policy(policy: Policy, path: PathLike, obs: Observation = None) -> None:
     """Write a policy as ONNX, or as a Brax checkpoint if it came from one and `path` does not end in .onnx.
 

@@ -1,1 +1,5 @@
-"""Repair (Eqs. 2 to 4): exploration, max-ent inverse RL, the policy step and the acceptance rule."""
+"""Repair steps. Each follows the protocol `dpr.parts.Repair`; `dpr.baselines` has simpler ones."""
+
+from dpr.repair.max_ent import MaxEntRepair
+
+__all__ = ["MaxEntRepair"]

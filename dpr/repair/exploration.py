@@ -4,16 +4,16 @@ Axis letters: G groups, each from one condition; S runs in a group; N decisions;
 """
 
 import math
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 
-from dpr import batch
-from dpr.policy.policy import Policy
-from dpr.problem import System
-from dpr.repair.scales import flatten, moments, root
-from dpr.rollout import Trace, rollout
+from dpr.evaluate.batch import key_data
+from dpr.evaluate.evaluator import Evaluator
+from dpr.problem import Env
+from dpr.rollout import Trace
+from dpr.types import Array, Params, PyTree
 
 MAX_STEPS = 2**15  # decisions that an update learns from: more cost far more than the rollouts themselves
 
@@ -48,7 +48,7 @@ class Steps(NamedTuple):
         )
         return cls(rows.at[ranks].get(mode="clip"), stride * (ranks < counts[-1]))
 
-    def take(self, tree: Any) -> Any:
+    def take(self, tree: PyTree) -> PyTree:
         """[M, ...] from [G, S, N, ...]."""
         return jax.tree.map(lambda x: x.reshape(-1, *x.shape[3:])[self.rows], tree)
 
@@ -57,70 +57,46 @@ class Steps(NamedTuple):
         return jnp.zeros(math.prod(shape)).at[self.rows].add(values * self.weights).reshape(shape)
 
 
-def is_categorical(raw: Any, action: Any) -> bool:
-    """Whether the raw outputs are logits. Both arguments have the same leading axes."""
-    return not jnp.issubdtype(action.dtype, jnp.inexact) and raw.size > action.size
-
-
-def logit_scale(logits: jax.Array, mask: jax.Array) -> jax.Array:
-    """The unit of the temperature, shaped as one decision's logits, from those [M, ...] that `mask` [M] marks.
-
-    Each of several branches has its own, which includes the lead of its usual choice. Otherwise a branch that
-    is sure of itself would never try another choice, while the rest do all the exploring.
-    """
-    mean, spread = moments(logits - logits.mean(-1, keepdims=True), mask)
-    if spread.size == spread.shape[-1]:
-        return jnp.full_like(spread, spread.mean())
-    return jnp.broadcast_to(root((mean**2 + spread**2).mean(-1, keepdims=True)), spread.shape)
-
-
-def features(obs: Any, action: jax.Array, num_choices: int) -> jax.Array:
-    """What the learned reward sees of one decision. `num_choices` is 0 for a continuous action."""
-    return flatten((obs, jax.nn.one_hot(action, num_choices) if num_choices else action))
-
-
-def distribution(raw: jax.Array, scale: jax.Array, categorical: bool) -> Any:
-    """π at one state: Gaussian around the raw output, or the softmax of the logits at a temperature."""
-    from tensorflow_probability.substrates.jax import distributions  # slow to import
-
-    return distributions.Categorical(raw / scale) if categorical else distributions.Normal(raw, scale)
-
-
 def log_prob(raw: jax.Array, scale: jax.Array, noisy: jax.Array, categorical: bool) -> jax.Array:
-    """log π of one decision."""
-    with jax.numpy_rank_promotion("allow"):  # TensorFlow Probability relies on it
-        return distribution(raw, scale, categorical).log_prob(noisy.argmax(-1) if categorical else noisy).sum()
+    """log π of one decision. π is Gaussian around the raw output, or the softmax of the logits at a temperature."""
+    if categorical:
+        return jax.nn.log_softmax(raw / scale).sum(where=jax.nn.one_hot(noisy.argmax(-1), raw.shape[-1], dtype=bool))
+    return -(jnp.square((noisy - raw) / scale) / 2 + jnp.log(math.sqrt(2 * math.pi) * scale)).sum()
+
+
+def entropy(raw: jax.Array, scale: jax.Array, categorical: bool) -> jax.Array:
+    """H(π) at one state."""
+    if categorical:
+        log_pi = jnp.maximum(jax.nn.log_softmax(raw / scale), jnp.finfo(raw.dtype).min)  # a masked logit is -inf
+        return -(jnp.exp(log_pi) * log_pi).sum()
+    return jnp.log(math.sqrt(2 * math.pi * math.e) * scale).sum()
 
 
 def explore(
     key: jax.Array,
-    system: System,
-    policy: Policy,
-    envs: Any,
-    keys: jax.Array,
+    evaluator: Evaluator,
+    params: Params,
+    envs: Env,
+    keys: Array,
     scale: jax.Array,
     size: int,
     categorical: bool,
-    mesh: Any = None,
-) -> Explored:
+) -> tuple[Evaluator, Explored]:
     """`size` runs from each of the conditions `envs` [G], with the simulator's `keys` [G] and noise `scale` [G, ...].
 
     The runs of a group share the simulator's key, so that they differ by their actions alone.
     """
-    envs, keys, scale = jax.tree.map(lambda x: x[jnp.arange(len(x) * size) // size], (envs, keys, scale))
+    envs, keys, scale = jax.tree.map(lambda x: jnp.repeat(x, size, axis=0), (envs, key_data(keys), scale))
     draw = jax.random.gumbel if categorical else jax.random.normal
-    noise = scale[:, None] * draw(key, (len(scale), system.num_decisions, *scale.shape[1:]))
-
-    def run(env: Any, key: jax.Array, noise: jax.Array) -> tuple[Trace, jax.Array]:
-        trace = rollout(system, policy, env, key, noise)
-        is_live = trace.is_live & trace.is_finite
-        decisions, rewards, noise = jax.vmap(_zero_unless)(is_live, (trace.decisions, trace.rewards, noise))
-        return trace._replace(decisions=decisions, rewards=rewards, is_live=is_live), decisions.raw + noise
-
-    traces, noisy = batch.vmap(run, mesh)(envs, keys, noise)
-    runs = Explored(traces, noisy, scale)
-    return jax.tree.map(lambda x: x.reshape(-1, size, *x.shape[1:]), runs)
+    noise = scale[:, None] * draw(key, (len(scale), evaluator.problem.system.num_decisions, *scale.shape[1:]))
+    evaluator, traces = evaluator.simulate(params, envs, keys, noise)
+    is_live = traces.is_live & traces.is_finite[:, None]
+    decisions, rewards, noise = jax.vmap(jax.vmap(_zero_unless))(is_live, (traces.decisions, traces.rewards, noise))
+    runs = Explored(
+        traces._replace(decisions=decisions, rewards=rewards, is_live=is_live), decisions.raw + noise, scale
+    )
+    return evaluator, jax.tree.map(lambda x: x.reshape(-1, size, *x.shape[1:]), runs)
 
 
-def _zero_unless(is_kept: jax.Array, tree: Any) -> Any:
+def _zero_unless(is_kept: jax.Array, tree: PyTree) -> PyTree:
     return jax.tree.map(lambda x: jnp.where(is_kept, x, jnp.zeros_like(x)), tree)

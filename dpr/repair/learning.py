@@ -1,53 +1,73 @@
-"""Plain policy-gradient learning on uniformly random conditions, from the same parts as a repair."""
+"""Plain policy-gradient learning, for training and for the baselines. It has no anchor and a fixed level of noise."""
 
+import functools
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
+import optax
 
-from dpr.policy.policy import Policy
-from dpr.problem import Box, System
+from dpr import prng
+from dpr.evaluate.evaluator import Evaluator
+from dpr.evidence.scales import is_categorical
 from dpr.repair import policy_step
-from dpr.repair.exploration import Explored, Steps, explore, is_categorical
-from dpr.rollout import decide
+from dpr.repair.exploration import Explored, Steps, explore
+from dpr.rollout import first_decision
+from dpr.types import Params, PyTree, Scalar
 
 
 class LearnerState(NamedTuple):
-    params: Any
-    momentum: Any
+    params: Params
+    momentum: optax.OptState
 
 
-def init(policy: Policy) -> LearnerState:
-    return LearnerState(policy.params, policy_step.MOMENTUM.init(policy.params))
+def init(params: Params) -> LearnerState:
+    return LearnerState(params, policy_step.MOMENTUM.init(params))
 
 
 def step(
     key: jax.Array,
-    system: System,
-    box: Box,
-    policy: Policy,
+    evaluator: Evaluator,
     state: LearnerState,
-    advantage: Callable[[Explored], tuple[jax.Array, Any]],
-    unit: Any,
-    noise: Any,
-    size: Any,
+    advantage: Callable[[Explored], tuple[jax.Array, PyTree]],
+    unit: Scalar,
+    noise: Scalar,
+    size: Scalar,
     shape: tuple[int, int],
-) -> tuple[LearnerState, Any]:
-    """One update on `shape` = (conditions, runs from each). `noise` and `size` are in `unit`s of the raw output.
+) -> tuple[Evaluator, LearnerState, PyTree]:
+    """One update on `shape` = (G uniform conditions, S noisy runs from each).
 
-    `advantage` maps the runs to their advantages [G, S, N] and to anything else, which is passed on.
+    `noise` and `size` are in `unit`s of the raw output. `advantage` maps the runs to their advantages [G, S, N] and to
+    anything else, which is passed on.
     """
     box_key, run_key, noise_key, pick_key, state_key, step_key = jax.random.split(key, 6)
-    policy, (groups, group_size) = policy.with_params(state.params), shape
-    first = jax.eval_shape(lambda box: decide(system, policy, system.init(box.unpack(box.low), key)), box)
+    policy, first = evaluator.policy.with_params(state.params), first_decision(evaluator.problem, evaluator.policy)
     unit = jnp.broadcast_to(unit, first.raw.shape)
-    scale = jnp.broadcast_to(noise * unit, (groups, *unit.shape))
-    envs, keys = box.sample(box_key, groups), jax.random.split(run_key, groups)
-    runs = explore(noise_key, system, policy, envs, keys, scale, group_size, is_categorical(first.raw, first.action))
-    advantages, info = advantage(runs)
+    scale = jnp.broadcast_to(noise * unit, (shape[0], *unit.shape))
+    categorical = is_categorical(first.raw, first.action)
+    envs, keys = evaluator.problem.box.sample(box_key, shape[0]), jax.random.split(run_key, shape[0])
+    evaluator, runs = explore(noise_key, evaluator, state.params, envs, keys, scale, shape[1], categorical)
     steps = Steps.of(pick_key, runs.trace.is_live)
+    advantages, info = advantage(runs)
     gradient = policy_step.score_gradient(policy, runs, steps, advantages, 0.0)[0]
     gradient, momentum = policy_step.MOMENTUM.update(gradient, state.momentum)
-    observations = policy_step.visited(state_key, runs, steps)
-    return LearnerState(policy_step.step(step_key, policy, gradient, observations, unit, size), momentum), info
+    params = policy_step.step(step_key, policy, gradient, policy_step.visited(state_key, runs, steps), unit, size)
+    return evaluator, LearnerState(params, momentum), info
+
+
+def repeated(
+    key: jax.Array,
+    evaluator: Evaluator,
+    update: Callable[[jax.Array, Evaluator, PyTree], tuple[Evaluator, PyTree]],
+    state: PyTree,
+    count: int,
+) -> tuple[Evaluator, PyTree]:
+    """`count` updates, each with its own key. A gradient through them keeps the runs of one at a time in memory."""
+    words = jax.random.key_data(key)  # jax 0.10 cannot save a typed key for the backward pass of a branch
+
+    @functools.partial(jax.checkpoint, prevent_cse=False)
+    def one(evaluator: Evaluator, state: PyTree, index: jax.Array) -> tuple[Evaluator, PyTree, None]:
+        return *update(prng.derive(words, index), evaluator, state), None
+
+    return evaluator.scan(one, state, count)[:2]

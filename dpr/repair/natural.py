@@ -5,25 +5,28 @@ networks of any shape, inputs of any scale and actions in any unit.
 """
 
 from collections.abc import Callable
-from typing import Any
 
 import jax
 import jax.numpy as jnp
 import optax
 
-from dpr.repair.scales import root
+from dpr.evidence.scales import root
+from dpr.types import Observation, Params, PyTree
 
-_ITERATIONS = 10
-_DAMPING = 1.0
+_ITERATIONS = 10  # of conjugate gradients
+_ROUNDING = 1e-8  # of the first squared residual; further iterations would only amplify what is left
+_DAMPING = 1.0  # times the diagonal of the curvature
 _FLOOR = 0.3  # of a layer's mean curvature: a unit that is idle on the sample may not be elsewhere
-_PROBES = 128
+_PROBES = 128  # observations from which that diagonal is estimated
 
 
-def curvature(key: jax.Array, output: Callable[[Any, Any], jax.Array], params: Any, observations: Any) -> Any:
+def curvature(
+    key: jax.Array, output: Callable[[Params, Observation], jax.Array], params: Params, observations: Observation
+) -> Params:
     """An estimate of each weight's mean squared effect on `output(params, obs)`, kept away from zero."""
     count = len(jax.tree.leaves(observations)[0])
 
-    def probe(key: jax.Array, obs: Any) -> Any:
+    def probe(key: jax.Array, obs: Observation) -> Params:
         value, pull = jax.vjp(lambda params: output(params, obs), params)
         return pull(jax.random.normal(key, value.shape))[0]
 
@@ -33,24 +36,26 @@ def curvature(key: jax.Array, output: Callable[[Any, Any], jax.Array], params: A
     return jax.tree.map(lambda x: root(x + _FLOOR * x.mean()) ** 2, squares)
 
 
-def solve(change: Callable[[Any], jax.Array], diagonal: Any, gradient: Any) -> Any:
+def solve(change: Callable[[Params], jax.Array], diagonal: Params, gradient: Params) -> Params:
     """(JᵀJ + damping · diagonal)⁻¹ gradient, where the linear map J = `change` takes a step to its effect.
 
     A fixed number of conjugate-gradient iterations keeps the result differentiable as it is computed.
     """
     back = jax.linear_transpose(change, gradient)
-    initial = optax.tree.vdot(gradient, optax.tree.div(gradient, diagonal))
+    # The solution is proportional to the gradient. Scaling that to 1 keeps the derivatives of the ratios below finite.
+    scale = jax.lax.stop_gradient(root(optax.tree.vdot(gradient, optax.tree.div(gradient, diagonal))))
 
-    def iterate(carry: tuple[Any, ...], _: None) -> tuple[tuple[Any, ...], None]:
+    def iterate(carry: tuple[PyTree, ...], _: None) -> tuple[tuple[PyTree, ...], None]:
         solution, residual, direction, previous = carry
         scaled = optax.tree.div(residual, diagonal)
         size = optax.tree.vdot(residual, scaled)
-        direction = optax.tree.add_scale(scaled, size / root(previous) ** 2, direction)
+        is_left = size > _ROUNDING
+        direction = optax.tree.add_scale(scaled, size / previous, direction)
         image = optax.tree.add_scale(back(change(direction))[0], _DAMPING, optax.tree.mul(diagonal, direction))
-        # Once the residual is down to rounding, further steps would only amplify it.
-        length = jnp.where(size > 1e-8 * initial, size / root(optax.tree.vdot(direction, image)) ** 2, 0)
+        length = is_left * size / jnp.where(is_left, optax.tree.vdot(direction, image), 1)
         solution = optax.tree.add_scale(solution, length, direction)
-        return (solution, optax.tree.add_scale(residual, -length, image), direction, size), None
+        return (solution, optax.tree.add_scale(residual, -length, image), direction, jnp.where(is_left, size, 1)), None
 
     zeros = optax.tree.zeros_like(gradient)
-    return jax.lax.scan(iterate, (zeros, gradient, zeros, jnp.ones(())), length=_ITERATIONS)[0][0]
+    start = (zeros, optax.tree.scale(1 / scale, gradient), zeros, jnp.ones_like(scale))
+    return optax.tree.scale(scale, jax.lax.scan(iterate, start, length=_ITERATIONS)[0][0])

@@ -1,27 +1,20 @@
 """The entropy-regularised policy step of Eq. 3, shared by repair, training and the baselines."""
 
 import functools
-from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import optax
 
+from dpr.evidence.reference import Anchor
+from dpr.evidence.scales import is_categorical, root
 from dpr.policy.policy import Policy
 from dpr.repair import natural
-from dpr.repair.exploration import Explored, Steps, distribution, is_categorical, log_prob
-from dpr.repair.scales import root
+from dpr.repair.exploration import Explored, Steps, entropy, log_prob
+from dpr.types import Observation, Params, Scalar
 
 STATES = 512  # on which a step's size is measured
 MOMENTUM = optax.trace(0.5)
-
-
-class Anchor(NamedTuple):
-    """States from the original policy's runs, with what it did there."""
-
-    obs: Any  # [A, ...]
-    raw: jax.Array  # [A, ...]
-    weight: jax.Array  # [A] 1 where the run was safe, else 0
 
 
 def centred(values: jax.Array) -> jax.Array:
@@ -31,7 +24,7 @@ def centred(values: jax.Array) -> jax.Array:
     return values / root(jnp.square(values).mean(range(1, values.ndim), keepdims=True))
 
 
-def to_go(rewards: jax.Array, discount: Any = 1.0) -> jax.Array:
+def to_go(rewards: jax.Array, discount: Scalar = 1.0) -> jax.Array:
     """Discounted sums from each decision to the end, along the last axis."""
     steps = jnp.moveaxis(rewards, -1, 0)
     sums = jax.lax.scan(lambda later, now: (now + discount * later,) * 2, jnp.zeros_like(steps[0]), steps, reverse=True)
@@ -39,27 +32,31 @@ def to_go(rewards: jax.Array, discount: Any = 1.0) -> jax.Array:
 
 
 def score_gradient(
-    policy: Policy, runs: Explored, steps: Steps, advantages: jax.Array, entropy: Any
-) -> tuple[Any, Any]:
-    """The gradient of E[advantage] + λ H(π), in the weights and in the logarithm of the noise's scale."""
+    policy: Policy, runs: Explored, steps: Steps, advantages: jax.Array, entropy_weight: Scalar
+) -> tuple[Params, jax.Array]:
+    """The gradient of E[advantage] + λ H(π), in the weights and in the logarithm of the noise's scale.
+
+    The entropy acts on the scale alone. It would otherwise pull a discrete policy's logits together.
+    """
     decisions, shape = runs.trace.decisions, runs.trace.is_live.shape
     categorical = is_categorical(decisions.raw, decisions.action)
     scales = runs.scale.reshape(-1, *runs.scale.shape[2:])[steps.rows // shape[2]]
 
-    def term(params: Any, log_scale: jax.Array, obs: Any, noisy: jax.Array, advantage: jax.Array, scale: Any) -> Any:
+    def term(params: Params, log_scale: jax.Array, obs: Observation, *arrays: jax.Array) -> jax.Array:
+        recorded, noisy, advantage, scale = arrays
         raw, scale = policy.with_params(params).split(obs)[0], scale * jnp.exp(log_scale)
-        spread = distribution(jax.lax.stop_gradient(raw), scale, categorical).entropy().sum()
-        return advantage * log_prob(raw, scale, noisy, categorical) + entropy * spread
+        bonus = entropy_weight * entropy(recorded, scale, categorical)
+        return advantage * log_prob(raw, scale, noisy, categorical) + bonus
 
-    def objective(params: Any, log_scale: jax.Array) -> jax.Array:
-        obs, noisy, advantage = steps.take((decisions.obs, runs.noisy, advantages))
-        terms = jax.vmap(functools.partial(term, params, log_scale))(obs, noisy, advantage, scales)
+    def objective(params: Params, log_scale: jax.Array) -> jax.Array:
+        taken = steps.take((decisions.obs, decisions.raw, runs.noisy, advantages))
+        terms = jax.vmap(functools.partial(term, params, log_scale))(*taken, scales)
         return (terms * steps.weights).sum() / jnp.maximum(steps.weights.sum(), 1)
 
     return jax.grad(objective, (0, 1))(policy.params, jnp.zeros(()))
 
 
-def visited(key: jax.Array, runs: Explored, steps: Steps) -> Any:
+def visited(key: jax.Array, runs: Explored, steps: Steps) -> Observation:
     """`STATES` of the observations at those steps."""
     rows = jax.random.choice(key, steps.rows, (STATES,), p=steps.weights + 1e-12)
     return Steps(rows, jnp.ones(STATES)).take(runs.trace.decisions.obs)
@@ -68,13 +65,13 @@ def visited(key: jax.Array, runs: Explored, steps: Steps) -> Any:
 def step(
     key: jax.Array,
     policy: Policy,
-    gradient: Any,
-    observations: Any,
+    gradient: Params,
+    observations: Observation,
     unit: jax.Array,
-    size: Any,
+    size: Scalar,
     anchor: Anchor | None = None,
-    pull: Any = 0.0,
-) -> Any:
+    pull: Scalar = 0.0,
+) -> Params:
     """New weights, which move the raw outputs at `observations` by `size` units RMS along the natural gradient.
 
     With an anchor, the step avoids changing the outputs there, and takes back the share `pull` of their drift.
@@ -84,10 +81,10 @@ def step(
         observations = jax.tree.map(lambda *parts: jnp.concatenate(parts), observations, anchor.obs)
         weights = jnp.concatenate([weights, anchor.weight * (pull > 0)])
 
-    def output(params: Any, obs: Any) -> jax.Array:
+    def output(params: Params, obs: Observation) -> jax.Array:
         return policy.with_params(params).split(obs)[0] / unit
 
-    def outputs(params: Any) -> jax.Array:
+    def outputs(params: Params) -> jax.Array:
         values = jax.vmap(output, (None, 0))(params, observations).reshape(len(weights), -1)
         return values * weights[:, None] / (STATES * values.shape[1]) ** 0.5
 

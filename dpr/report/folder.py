@@ -4,13 +4,11 @@ import contextlib
 import dataclasses
 import hashlib
 import json
-import os
 import shutil
 import warnings
 import zipfile
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
 
 import jax
 import numpy as np
@@ -21,6 +19,7 @@ from dpr.policy import brax_checkpoint
 from dpr.policy.files import load_policy, save_policy
 from dpr.policy.policy import Policy
 from dpr.report import origin, record
+from dpr.types import Json, PathLike
 from dpr.verification.cells import Cells
 from dpr.workflows import checkpoint
 from dpr.workflows.falsify import Falsification
@@ -68,11 +67,26 @@ def _digest(path: Path) -> str:
     return hashlib.sha256(b"".join(file.read_bytes() for file in files)).hexdigest()
 
 
-def save_run(result: record.Result, folder: str | os.PathLike[str], **notes: Any) -> Path:
-    """Write what `refine`, `falsify` or `verify` returned. Keywords, such as `seed`, are noted in the report.
+def save_run(result: record.Result, folder: PathLike, **notes: object) -> Path:
+    """Write what `refine`, `falsify` or `verify` returned.
 
-    The policy and the problem are saved as they were judged, whatever has changed since. The folder must be new or
-    empty, but for the run's own `checkpoint` folder. report.json comes last, so a folder that has it is whole.
+    The policy and the problem are saved as they were judged, whatever has changed since. report.json comes last, so a
+    folder that has it is whole.
+
+    Args:
+        result: The result.
+        folder: A new or empty folder. It may hold the run's own `checkpoint` folder.
+        **notes: objectthing to note in the report, such as `seed`.
+
+    Returns:
+        The folder's path.
+
+    Example:
+        >>> import dpr, tempfile
+        >>> found = dpr.falsify(0, *dpr.tasks.load("cruise"), budget=200)
+        >>> with tempfile.TemporaryDirectory() as folder:
+        ...     sorted(file.name for file in save_run(found, folder).iterdir())
+        ['policy.onnx', 'report.html', 'report.json']
     """
     if not isinstance(result, record.Result):
         raise InputError(f"save_run takes the result of refine, falsify or verify, not a {type(result).__name__}")
@@ -94,7 +108,7 @@ def save_run(result: record.Result, folder: str | os.PathLike[str], **notes: Any
     return folder
 
 
-def _write(result: record.Result, folder: Path, notes: dict[str, Any]) -> None:
+def _write(result: record.Result, folder: Path, notes: Json) -> None:
     from dpr.report import page  # matplotlib is slow to import
 
     policy = result.policy
@@ -119,14 +133,14 @@ def _write(result: record.Result, folder: Path, notes: dict[str, Any]) -> None:
 class Run:
     """A run folder, read back."""
 
-    report: dict[str, Any]
+    report: Json
     policy: Policy | None
     counterexamples: list[tuple[Policy | None, Counterexample]]  # each with the policy that it breaks
     cells: Cells | None  # proved and undecided, for `verify(..., cells=)`
     unconfirmed: list[tuple[Policy | None, Counterexample]]  # runs that failed in a batch, but not alone
 
 
-def read_report(folder: Path) -> dict[str, Any]:
+def read_report(folder: Path) -> Json:
     """report.json alone. Unlike the policies, it reads the same whatever JAX's precision is."""
     if not (file := folder / _REPORT).exists():
         raise InputError(f"'{folder}' is not a finished run: it has no report.json")
@@ -137,8 +151,22 @@ def read_report(folder: Path) -> dict[str, Any]:
     return report
 
 
-def load_run(folder: str | os.PathLike[str]) -> Run:
-    """Read a run folder of any format. A warning names a policy that is no longer the one that was judged."""
+def load_run(folder: PathLike) -> Run:
+    """Read a run folder of any format. A warning names a policy that is no longer the one that was judged.
+
+    Args:
+        folder: A folder that `save_run` or the command line wrote.
+
+    Returns:
+        The `report`, the `policy`, the `counterexamples` and the `cells` of a proof.
+
+    Example:
+        >>> import dpr, tempfile
+        >>> found = dpr.falsify(0, *dpr.tasks.load("cruise"), budget=200)
+        >>> with tempfile.TemporaryDirectory() as folder:
+        ...     load_run(save_run(found, folder)).report["status"]
+        'falsified'
+    """
     report = read_report(folder := Path(folder).expanduser())
     with _reading(folder):
         digests = report.get("files", {})

@@ -5,9 +5,9 @@ import os
 import shlex
 import warnings
 from pathlib import Path
-from typing import Any
 
 from dpr.errors import InputError
+from dpr.types import Json
 
 
 def relative(task: object, folder: Path) -> str | None:
@@ -18,7 +18,7 @@ def relative(task: object, folder: Path) -> str | None:
     return None
 
 
-def task(report: dict[str, Any], folder: Path) -> str:
+def task(report: Json, folder: Path) -> str:
     """The built-in name or the `file.py:name` of a stored run.
 
     The file is looked for where it was in relation to the folder. Only if it is not there, as when the folder has

@@ -12,11 +12,12 @@ from matplotlib.figure import Figure
 
 from dpr.report import plot
 from dpr.report.record import Result
+from dpr.types import Json
 from dpr.workflows.falsify import Falsification
 from dpr.workflows.result import Refinement
 
 
-def render(result: Result, data: dict[str, Any]) -> str:
+def render(result: Result, data: Json) -> str:
     """`data` is the result's record. Everything in it is escaped."""
     environment = jinja2.Environment(loader=jinja2.PackageLoader("dpr.report", "."), autoescape=True, trim_blocks=True)
     environment.filters["number"] = _number
@@ -26,7 +27,7 @@ def render(result: Result, data: dict[str, Any]) -> str:
     return environment.get_template("report.html").render(run=data, pictures=pictures, harm=harm, unresolved=unresolved)
 
 
-def _pictures(result: Result) -> Iterator[tuple[str, Callable[..., Any]]]:
+def _pictures(result: Result) -> Iterator[tuple[str, Callable[..., object]]]:
     problem, bind = result.problem, functools.partial
     first: Any
     if isinstance(result, Refinement):
@@ -52,7 +53,7 @@ def _pictures(result: Result) -> Iterator[tuple[str, Callable[..., Any]]]:
         yield "The prover's cells, projected", bind(plot.cells, verdict)
 
 
-def _png(draw: Callable[..., Any]) -> str:
+def _png(draw: Callable[..., object]) -> str:
     figure, buffer = Figure(figsize=(5.2, 3.6), layout="constrained"), io.BytesIO()
     draw(ax=figure.subplots())
     with warnings.catch_warnings():
@@ -61,7 +62,7 @@ def _png(draw: Callable[..., Any]) -> str:
     return base64.b64encode(buffer.getvalue()).decode()
 
 
-def _number(value: Any) -> str:
+def _number(value: object) -> str:
     if isinstance(value, list):
         return ", ".join(map(_number, value)) or "none"
     return f"{value:.4g}" if isinstance(value, float) else "not available" if value == "nan" else str(value)

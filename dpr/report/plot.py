@@ -4,7 +4,6 @@ Coordinates of the box are named as in `Box.labels`. Red means a violation and b
 """
 
 from collections.abc import Sequence
-from typing import Any
 
 import jax
 import numpy as np
@@ -13,15 +12,15 @@ from matplotlib.axes import Axes
 from matplotlib.collections import PolyCollection
 from matplotlib.patches import Patch
 
-from dpr import batch, stl
+from dpr import stl
 from dpr.errors import InputError, unknown_name
+from dpr.evaluate import compiler
+from dpr.evaluate.evaluator import Evaluator
 from dpr.evaluate.single import simulate
-from dpr.evaluate.snapshot import freeze
 from dpr.falsification import Bayes, gp
 from dpr.policy.policy import Policy
 from dpr.problem import Box, Problem
 from dpr.stl.predicates import margin, nested, predicates
-from dpr.workflows import runs
 from dpr.workflows.falsify import Falsification
 from dpr.workflows.result import Refinement
 from dpr.workflows.runs import Counterexample
@@ -31,7 +30,22 @@ RED, BLUE, GREY, AMBER = "#b2182b", "#2166ac", "#666666", "#f1b44c"
 
 
 def history(result: Refinement, quantity: str = "robustness", ax: Axes | None = None) -> Axes:
-    """The lowest known "robustness" in each round, or the candidates' mean "return"."""
+    """The progress of a refinement, round by round.
+
+    Args:
+        result: What `dpr.refine` returned.
+        quantity: "robustness" for the lowest known, or "return" for the candidates' mean.
+        ax: The axes to draw on. By default there is a new figure.
+
+    Returns:
+        The axes.
+
+    Example:
+        >>> import dpr
+        >>> result = dpr.refine(0, *dpr.tasks.load("cruise"))
+        >>> history(result).get_xlabel()
+        'round'
+    """
     ax, rows = _axes(ax), result.history
     if quantity == "robustness":
         ax.plot(rows["round"], rows["robustness"], "o-", color=BLUE)
@@ -67,17 +81,33 @@ def landscape(
     """Robustness over two coordinates. The others are at the first counterexample, or else at the centre.
 
     Counterexamples are projected onto the plane. A box with one free coordinate gives a curve.
+
+    Args:
+        problem: The simulator, the box and the rule.
+        policy: A `Policy`, or None.
+        x: The coordinate along the horizontal axis. By default it is one that matters most.
+        y: The same for the vertical axis.
+        counterexamples: Runs to mark with crosses.
+        ax: The axes to draw on. By default there is a new figure.
+
+    Returns:
+        The axes.
+
+    Example:
+        >>> import dpr
+        >>> landscape(*dpr.tasks.load("cruise"), "gap", "braking").get_ylabel()
+        'braking'
     """
-    problem, policy = freeze(problem, policy)
-    ax, box, cost = _axes(ax), problem.box, batch.cost(problem, policy)
+    evaluator = Evaluator.of(problem, policy)
+    ax, box, cost, policy = _axes(ax), evaluator.problem.box, evaluator.cost, evaluator.policy
     marks = np.array([np.asarray(box.pack(example.env)) for example in counterexamples]).reshape(-1, box.dim)
     places = (marks - box.low) / np.where(box.is_free, box.high - box.low, 1)
     plane = _plane(box, x, y, -places.std(0) if len(places) > 1 else None)
     grid = _grid(plane, places[0] if len(marks) else np.full(box.dim, 0.5), int(cost.affordable(0.5, 100, 4096) ** 0.5))
     key = jax.random.key_data(counterexamples[0].key) if len(marks) else np.zeros(2, np.uint32)
     points = grid.reshape(-1, box.dim)
-    seen = runs.run(problem, policy, points, np.tile(key, (len(points), 1)), cost.chunk)
-    _field(ax, box, plane, grid, seen.score, "robustness")
+    seen = evaluator.run(policy and policy.params, points, np.tile(key, (len(points), 1)))[1]
+    _field(ax, box, plane, grid, np.asarray(seen.score), "robustness")
     if len(marks):
         heights = marks[:, plane[1]] if len(plane) > 1 else [example.robustness for example in counterexamples]
         ax.scatter(marks[:, plane[0]], heights, marker="x", color="black", s=25, linewidths=1, clip_on=False, zorder=3)
@@ -94,7 +124,22 @@ def signals(
 ) -> Axes:
     """A counterexample's run under one policy or two, with the interval in which the first fails shaded.
 
-    `name` is a signal or any expression, by default the first signal of the clause that fails worst.
+    Args:
+        problem: The simulator, the box and the rule.
+        example: A counterexample.
+        before: The policy that it breaks.
+        after: Another policy to run in the same conditions.
+        name: A signal or any expression. The default is the first signal of the clause that fails worst.
+        ax: The axes to draw on. By default there is a new figure.
+
+    Returns:
+        The axes.
+
+    Example:
+        >>> import dpr
+        >>> result = dpr.refine(0, *dpr.tasks.load("cruise"))
+        >>> signals(result.problem, result.counterexamples[0], result.original, result.policy).get_ylabel()
+        'gap'
     """
     ax, dt = _axes(ax), problem.system.dt
     traces = [simulate(problem, policy, example.env, example.key) for policy in [before, *filter(None, [after])]]
@@ -117,9 +162,24 @@ def signals(
 
 
 def posterior(found: Falsification, x: str | None = None, y: str | None = None, ax: Axes | None = None) -> Axes:
-    """The mean of a GP fitted to a search's runs, on a plane through the worst. Dots are the runs that it saw."""
+    """The mean of a GP fitted to a search's runs, on a plane through the worst. Dots are the runs that it saw.
+
+    Args:
+        found: What `dpr.falsify` returned.
+        x: The coordinate along the horizontal axis. By default it is one that matters most.
+        y: The same for the vertical axis.
+        ax: The axes to draw on. By default there is a new figure.
+
+    Returns:
+        The axes.
+
+    Example:
+        >>> import dpr
+        >>> posterior(dpr.falsify(0, *dpr.tasks.load("cruise"), budget=200), "gap").get_xlabel()
+        'gap'
+    """
     ax, box, method = _axes(ax), found.problem.box, Bayes(trust_region=False, fit_steps=40)
-    seen, order = found.runs, np.argsort(found.runs.score)
+    seen, order = compiler.to_numpy(found.runs), np.argsort(found.runs.score)
     rows = np.unique([*order[:32], *np.linspace(0, len(order) - 1, method.capacity - 32).astype(int)])
     plane = _plane(box, x, y, -seen.points[order[:16]].std(0))
     grid = _grid(plane, seen.points[order[0]], 48)
@@ -141,9 +201,23 @@ def posterior(found: Falsification, x: str | None = None, y: str | None = None, 
 
 
 def reward(result: Refinement, x: int = 0, y: int | None = None, time: float = 0.25, ax: Axes | None = None) -> Axes:
-    """The learned reward over two of its inputs, the others at their means. `time` is a share of the horizon.
+    """The learned reward over two of its inputs, with the others at their means.
 
-    Inputs are numbered through the flat observation and then the action, which is the default for `y`.
+    Args:
+        result: What `dpr.refine` returned.
+        x: The input along the horizontal axis. Inputs are numbered through the flat observation and then the action.
+        y: The input along the vertical axis. The default is the action.
+        time: The share of the horizon gone by.
+        ax: The axes to draw on. By default there is a new figure.
+
+    Returns:
+        The axes.
+
+    Example:
+        >>> import dpr
+        >>> result = dpr.refine(0, *dpr.tasks.load("cruise"))
+        >>> reward(result).get_ylabel()
+        'action[0]'
     """
     learned, ax = result.reward, _axes(ax)
     mean, spread = map(np.asarray, learned.inputs)
@@ -161,7 +235,22 @@ def reward(result: Refinement, x: int = 0, y: int | None = None, time: float = 0
 
 
 def cells(verdict: Verdict, x: str | None = None, y: str | None = None, ax: Axes | None = None) -> Axes:
-    """The prover's cells, projected onto two coordinates, with the undecided ones on top."""
+    """The prover's cells, projected onto two coordinates, with the undecided ones on top.
+
+    Args:
+        verdict: What `dpr.verify` returned.
+        x: The coordinate along the horizontal axis. By default it is one that matters most.
+        y: The same for the vertical axis.
+        ax: The axes to draw on. By default there is a new figure.
+
+    Returns:
+        The axes.
+
+    Example:
+        >>> import dpr
+        >>> cells(dpr.verify(0, *dpr.tasks.load("cruise")), "gap").get_xlabel()
+        'gap'
+    """
     ax, box, proof = _axes(ax), verdict.problem.box, verdict.proof
     widths = np.concatenate([part.high - part.low for part in (proof.proved, proof.undecided)])
     plane = _plane(box, x, y, -np.log(widths).mean(0))
@@ -237,5 +326,5 @@ def _field(ax: Axes, box: Box, plane: list[int], grid: np.ndarray, values: np.nd
 
 
 def _label(ax: Axes, box: Box, plane: list[int], otherwise: str) -> None:
-    labels: list[Any] = [_plain(box.labels[index]) for index in plane] + [otherwise]
+    labels: list[str] = [_plain(box.labels[index]) for index in plane] + [otherwise]
     ax.set(xlabel=labels[0], ylabel=labels[1])

@@ -4,6 +4,7 @@ import dataclasses
 import importlib.metadata
 import math
 import platform
+from collections.abc import Sequence
 from typing import Any
 
 import jax
@@ -11,7 +12,9 @@ import numpy as np
 
 import dpr
 from dpr import theory
+from dpr.composition import ROLES, Composition
 from dpr.evaluate import identity
+from dpr.types import Json
 from dpr.workflows.falsify import Falsification
 from dpr.workflows.result import Refinement
 from dpr.workflows.runs import Counterexample
@@ -22,10 +25,10 @@ FORMAT = 2
 Result = Refinement | Falsification | Verdict
 
 
-def record(result: Result, origin: dict[str, Any]) -> dict[str, Any]:
+def record(result: Result, origin: Json) -> Json:
     """The result's problem is frozen. `origin` says how the run was made: its task, seed and command."""
     versions = {name: importlib.metadata.version(name) for name in ("jax", "jaxlib", "flax", "optax", "numpy")}
-    data: dict[str, Any] = {
+    data: Json = {
         **origin,
         "format": FORMAT,
         "versions": {"dpr": dpr.__version__, "python": platform.python_version(), **versions},
@@ -45,7 +48,7 @@ def record(result: Result, origin: dict[str, Any]) -> dict[str, Any]:
             "unresolved": [dataclasses.asdict(part) for part in result.unresolved],
             "notes": result.notes,
             "history": result.history,
-            "config": {name: value for name, value in vars(result.config).items() if name != "mesh"},
+            "config": _settings(result.config),
             "theory": {name: {key: q._asdict() for key, q in part.items()} for name, part in figures.items()},
             "verdict": result.verdict and _verdict(result.verdict),
         }
@@ -69,14 +72,19 @@ def record(result: Result, origin: dict[str, Any]) -> dict[str, Any]:
     return plain(data)
 
 
-def _examples(examples: Any, policy: str = "policy.onnx") -> list[dict[str, Any]]:
+def _settings(algorithm: Composition) -> dict[str, object]:
+    settings = {name: x for name, x in algorithm.settings.items() if name not in ("mesh", "demonstrations")}
+    return settings | {role: type(settings[role]).__name__ for role in ROLES}
+
+
+def _examples(examples: Sequence[Counterexample], policy: str = "policy.onnx") -> list[Json]:
     return [
         {"policy": policy, "env": e.env, "key": jax.random.key_data(e.key), "robustness": e.robustness}
         for e in examples
     ]
 
 
-def counterexample(entry: dict[str, Any]) -> Counterexample:
+def counterexample(entry: Json) -> Counterexample:
     """The inverse of one entry of "counterexamples"."""
     env = {name: np.asarray(value) for name, value in entry["env"].items()}
     return Counterexample(
@@ -84,7 +92,7 @@ def counterexample(entry: dict[str, Any]) -> Counterexample:
     )
 
 
-def _verdict(verdict: Verdict) -> dict[str, Any]:
+def _verdict(verdict: Verdict) -> Json:
     fields = {
         name: value
         for name, value in vars(verdict).items()

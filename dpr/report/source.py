@@ -16,6 +16,7 @@ from dpr.policy.policy import Policy
 from dpr.problem import Problem
 from dpr.report import origin, record
 from dpr.report.folder import Run, load_run, read_report
+from dpr.types import Json
 
 
 @dataclasses.dataclass(frozen=True)
@@ -64,12 +65,12 @@ def find(
     return Source(problem, policy, task, spec, run, differences)
 
 
-def _as_meant(spec: str | None, report: dict[str, Any]) -> str | None:
+def _as_meant(spec: str | None, report: Json) -> str | None:
     """A stored rule in today's language. In format 1, a window to `inf` ended with the run."""
     return stl.inf_as_end(spec) if spec is not None and report["format"] == 1 else spec
 
 
-def _differences(report: dict[str, Any], problem: Problem, task: str) -> tuple[str, ...]:
+def _differences(report: Json, problem: Problem, task: str) -> tuple[str, ...]:
     then = report["problem"] | {"spec": _as_meant(report["problem"]["spec"], report)}
     now = record.plain(identity.describe(problem))
     lines = [f"the report is about another problem than {task}: {line}" for line in identity.differences(then, now)]

@@ -1,74 +1,64 @@
-"""From the loop's last state to the policy and the status that are reported. `refine` and `sweep` both end here."""
+"""From the loop's last state to the policy and the figures that are reported. `refine` and `sweep` both end here."""
 
 from typing import NamedTuple
 
 import jax
 import numpy as np
 
-from dpr import batch
-from dpr.loop import RETAINED, LoopState, Status
+from dpr.evaluate import threads
+from dpr.evidence import status
+from dpr.evidence.cases import Cases
+from dpr.evidence.state import LoopState
+from dpr.evidence.status import Status
 from dpr.policy.policy import Policy
-from dpr.problem import Problem
-from dpr.repair.reference import Cases
-from dpr.workflows import harm, host, runs
-
-CLEAN = (Status.REPAIRED, Status.ALREADY_SAFE)
-
-
-class Choice(NamedTuple):
-    status: Status
-    policy: Policy  # the original itself, if nothing beat it
+from dpr.workflows import harm, host
+from dpr.workflows.runs import Replays, Runner, Runs
 
 
 class Assessment(NamedTuple):
     status: Status
     harm: harm.Harm
-    before: runs.Runs  # the original's, on fresh samples
-    after: runs.Runs  # the chosen policy's, on the same
-    seen: runs.Runs  # all of the chosen policy's: those, the loop's cases and any others
+    before: Runs  # the original's, on fresh samples
+    after: Runs  # the chosen policy's, on the same
+    seen: Runs  # all of the chosen policy's: those, the loop's cases and any others
+    counterexamples: Replays  # of the original
+    remaining: Replays  # of the chosen policy
 
 
-def default_samples(problem: Problem, policy: Policy) -> int:
-    return batch.cost(problem, policy).affordable(1.5, 512, 2**16)
+def default_samples(runner: Runner) -> int:
+    return runner.cost.affordable(1.5, 512, 2**16)
 
 
 def generator(key: jax.Array, reopenings: int = 0) -> np.random.Generator:
     """For the choice that follows each time the loop ends."""
-    return runs.generator(key, f"check {reopenings}")
+    return host.generator(key, f"check {reopenings}")
 
 
-def choose(rng: np.random.Generator, problem: Problem, original: Policy, state: LoopState, samples: int) -> Choice:
-    """The best policy, unless a larger sample shows that it fails more often than the original."""
-    status, best = Status.of(state.status), original.with_params(state.best.params)
+def choose(rng: np.random.Generator, runner: Runner, state: LoopState, samples: int) -> Policy:
+    """The best policy, or the original itself if a larger sample shows that the best fails more often."""
+    original = runner.evaluator.policy
     if state.best.round == 0:
-        return Choice(status, original)
-    if status not in CLEAN:
-        counts = harm.Counts.of(*harm.paired(rng, problem, original, best, samples))
-        if counts.after > counts.before:
-            return Choice(Status.NOT_REPAIRED if status == Status.IMPROVED else status, original)
-    return Choice(status, best)
+        return original
+    best = original.with_params(jax.device_put(state.best.params))
+    if Status.of(state.status).is_clean:
+        return best
+    counts = harm.Counts.of(*harm.paired(rng, runner, best, samples))
+    return original if counts.after > counts.before else best
 
 
 def assess(
-    key: jax.Array,
-    problem: Problem,
-    original: Policy,
-    state: LoopState,
-    choice: Choice,
-    samples: int,
-    others: runs.Runs | None = None,
+    key: jax.Array, runner: Runner, state: LoopState, chosen: Policy, samples: int, others: Runs | None = None
 ) -> Assessment:
     """Measure the chosen policy on fresh samples. They choose nothing, but they can take back a clean status."""
-    measured, before, after = harm.measure(runs.generator(key, "harm"), problem, original, choice.policy, samples)
-    seen = host.concatenate([known(problem, choice.policy, state.cases), after, *filter(None, [others])])
-    status = choice.status
-    if status in CLEAN and ((seen.score < 0).any() or (measured.episodes and measured.episodes.is_evasive)):
-        status = Status.NOT_REPAIRED if choice.policy is original else Status.IMPROVED
-    return Assessment(status, measured, before, after, seen)
+    original, cases = runner.evaluator.policy, state.evidence.cases
+    measured, before, after = harm.measure(host.generator(key, "harm"), runner, chosen, samples)
+    seen = threads.concatenate([_known(runner, chosen, cases), after, *filter(None, [others])])
+    is_evasive = measured.episodes is not None and measured.episodes.is_evasive
+    lowest = np.min([state.best.lowest, seen.score.min(), -1 if is_evasive else np.inf])
+    code = status.decide(lowest, np.array(chosen is not original), cases.is_violated_at_start)
+    counterexamples = runner.replays(original, _known(runner, original, state.first_cases))
+    return Assessment(Status.of(code), measured, before, after, seen, counterexamples, runner.replays(chosen, seen))
 
 
-def known(problem: Problem, policy: Policy, cases: Cases) -> runs.Runs:
-    """The policy's runs from those of the loop's cases that are inside the box."""
-    first = len(cases.points) - RETAINED  # half of those before lie around the box
-    rows = np.r_[: first // 2, first + np.flatnonzero(np.isfinite(cases.targets[first:, 0]))]
-    return runs.run(problem, policy, cases.points[rows], cases.keys[rows], batch.cost(problem, policy).chunk)
+def _known(runner: Runner, policy: Policy, cases: Cases) -> Runs:
+    return runner.run(policy, cases.points[cases.is_in_box], cases.keys[cases.is_in_box])

@@ -5,7 +5,6 @@ import dataclasses
 import hashlib
 import json
 import os
-import re
 import urllib.parse
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -17,10 +16,10 @@ from dpr.errors import InputError, one_line
 from dpr.evaluate import fingerprint, identity
 from dpr.evaluate.program import Program
 from dpr.evaluate.snapshot import freeze
-from dpr.loop import LoopState, Round
+from dpr.evidence.state import LoopState, Round
 from dpr.policy.policy import Policy
 from dpr.problem import Problem
-from dpr.repair.reference import Cases
+from dpr.types import Json, PyTree
 
 FORMAT = 2
 MARKER = "dpr-checkpoint"  # an empty file that claims the folder before the first step is whole
@@ -33,19 +32,18 @@ class Contents(NamedTuple):
 
     state: LoopState
     rounds: Round
-    first: Cases
 
 
-def fingerprints(key: jax.Array, problem: Problem, policy: Policy, settings: Any) -> dict[str, str]:
+def fingerprints(key: jax.Array, problem: Problem, policy: Policy, settings: PyTree) -> dict[str, str]:
     """Digests of all that a run depends on."""
 
-    def digest(*parts: Any) -> str:
+    def digest(*parts: object) -> str:
         return hashlib.sha256(json.dumps(parts).encode()).hexdigest()
 
     problem, frozen = freeze(problem, policy)
     assert frozen is not None
     decide = Program(Policy.__call__, frozen, frozen.example, inline=True)
-    static = re.sub(r" at 0x[0-9a-f]+", "", str(jax.tree.structure(settings)))
+    static = fingerprint.ADDRESS.sub("", str(jax.tree.structure(settings)))
     return {
         "seed": hashlib.sha256(np.asarray(jax.random.key_data(key)).tobytes()).hexdigest(),
         "problem": digest(identity.describe(problem), fingerprint.of_arrays(problem)),
@@ -76,7 +74,7 @@ class Saved:
 
     folder: Path
     arrays: dict[str, np.ndarray]
-    notes: dict[str, Any]
+    notes: Json
     is_trusted: bool  # whether it is known to be about the present problem, so that its results still hold
 
     def damaged(self, cause: str) -> InputError:
@@ -93,11 +91,11 @@ class Saved:
         return self.notes[name]
 
     def tree(self, like: Contents) -> Contents:
-        """The arrays, which have to be shaped as `like` but for the number of rounds."""
+        """The arrays, which have to be shaped as `like`, with a row of its `rounds` for each round."""
 
-        def read(path: Any, leaf: jax.ShapeDtypeStruct) -> np.ndarray:
+        def read(path: jax.tree_util.KeyPath, leaf: jax.ShapeDtypeStruct) -> np.ndarray:
             name = _name(path)
-            shape = (len(self.array("rounds.is_run")), *leaf.shape[1:]) if name.startswith("rounds.") else leaf.shape
+            shape = (len(self.array("rounds.is_run")), *leaf.shape) if name.startswith("rounds.") else leaf.shape
             array = self.array(name) if leaf.size else np.zeros(shape, leaf.dtype)  # Orbax stores no empty array
             if (array.shape, array.dtype) != (shape, leaf.dtype):
                 raise self.damaged(f"'{name}' is {array.dtype}{list(array.shape)}, not {leaf.dtype}{list(shape)}")
@@ -112,11 +110,11 @@ class Checkpoints:
 
     folder: Path
     identity: dict[str, str]
-    problem: dict[str, Any]  # its description, to say how another differs
+    problem: Json  # its description, to say how another differs
     is_transparent: bool  # whether `identity` covers all of the simulator and the policy
 
     @classmethod
-    def of(cls, folder: Path, key: jax.Array, problem: Problem, policy: Policy, settings: Any) -> "Checkpoints":
+    def of(cls, folder: Path, key: jax.Array, problem: Problem, policy: Policy, settings: PyTree) -> "Checkpoints":
         """Orbax deletes old steps, so a folder with anything of the user's in it is refused."""
         if folder.exists() and not is_own(folder):
             raise InputError(f"'{folder}' is neither empty nor a checkpoint of dpr's; choose another folder")
@@ -132,12 +130,12 @@ class Checkpoints:
         )
         return ocp.CheckpointManager(os.path.abspath(self.folder), options=options)
 
-    def save(self, tree: Contents, notes: dict[str, Any]) -> None:
+    def save(self, tree: Contents, notes: Json) -> None:
         """From a thread, so that Ctrl-C waits for the write and does not leave Orbax's own threads stranded."""
         with concurrent.futures.ThreadPoolExecutor(1) as pool:
             pool.submit(self._write, tree, notes).result()
 
-    def _write(self, tree: Contents, notes: dict[str, Any]) -> None:
+    def _write(self, tree: Contents, notes: Json) -> None:
         import orbax.checkpoint as ocp
 
         arrays = {_name(path): np.asarray(leaf) for path, leaf in jax.tree.leaves_with_path(tree) if leaf.size}
@@ -178,7 +176,7 @@ class Checkpoints:
         return dataclasses.replace(saved, is_trusted=is_comparable and self.is_transparent)
 
 
-def _name(path: tuple[Any, ...]) -> str:
+def _name(path: jax.tree_util.KeyPath) -> str:
     """Such as `state.params.dense%2Fbias`: the name of a weight may have any character in it."""
     parts = (jax.tree_util.keystr((part,), simple=True) for part in path)
     return ".".join(urllib.parse.quote(part, safe="").replace(".", "%2E") for part in parts)

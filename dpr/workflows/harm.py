@@ -1,22 +1,25 @@
 """Do no harm: the original and the repaired policy, side by side on fresh samples."""
 
 import dataclasses
-from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from scipy import special
 
-from dpr import batch, ending
+from dpr import ending
+from dpr.evaluate import compiler
+from dpr.evaluate.evaluator import Evaluator, program
 from dpr.policy.policy import Policy
-from dpr.problem import Problem
-from dpr.rollout import rollout
+from dpr.problem import Box, Problem
+from dpr.rollout import Trace
+from dpr.types import Array, Params
 from dpr.verification.sampling import failure_bound
 from dpr.workflows import runs
-from dpr.workflows.runs import Runs
+from dpr.workflows.runs import Runner, Runs
 
-WIDENING = 0.2
+WIDENING = 0.2  # of the box, to see how the policies do just outside it
+_DRIFT_RUNS = 64  # each has many states
 
 
 @dataclasses.dataclass(frozen=True)
@@ -51,8 +54,8 @@ class Estimate:
     high: float
 
     @classmethod
-    def of(cls, values: np.ndarray) -> "Estimate":
-        values = values[np.isfinite(values)].astype(float)
+    def of(cls, values: Array) -> "Estimate":
+        values = np.asarray(values, float)[np.isfinite(values)]
         if len(values) < 2:
             return cls(np.nan, np.nan, np.nan)
         half = special.stdtrit(len(values) - 1, 0.975) * values.std(ddof=1) / len(values) ** 0.5
@@ -83,7 +86,7 @@ class Episodes:
         return cls(Estimate.of(lengths[0]), Estimate.of(lengths[1]), was, now, int(count), bool(is_evasive))
 
 
-@jax.jit
+@compiler.program(is_brief=True)
 def _cut_short(
     problem: Problem, old_scores: jax.Array, old: ending.Ending, new_scores: jax.Array, new: ending.Ending
 ) -> tuple[jax.Array, jax.Array]:
@@ -130,50 +133,62 @@ class Harm:
         return "\n".join(f"{label:<{a}}  {before:>{b}}  {after:>{c}}" for label, before, after in rows)
 
 
-def paired(rng: np.random.Generator, problem: Problem, old: Policy, new: Policy, count: int) -> tuple[Runs, Runs]:
-    chunk = batch.cost(problem, old).chunk
-    before = runs.sample(rng, problem, old, count, chunk)
-    return before, before if new is old else runs.run(problem, new, before.points, before.keys, chunk)
+def paired(rng: np.random.Generator, runner: Runner, new: Policy, count: int, **changes: object) -> tuple[Runs, Runs]:
+    """Runs of the original policy and of the new one, from the same fresh conditions."""
+    old = runner.evaluator.policy
+    before = runner.sample(rng, old, count, **changes)
+    return before, before if new is old else runner.run(new, before.points, before.keys, **changes)
 
 
-def measure(
-    rng: np.random.Generator, problem: Problem, old: Policy, new: Policy, count: int
-) -> tuple[Harm, Runs, Runs]:
+def measure(rng: np.random.Generator, runner: Runner, new: Policy, count: int) -> tuple[Harm, Runs, Runs]:
     """The comparison, and each policy's runs in the box."""
-    before, after = paired(rng, problem, old, new, count)
-    wide = Problem.tree_unflatten(problem.system, (jax.device_get(problem.box.widen(WIDENING)), problem.spec))
+    problem, (before, after) = runner.problem, paired(rng, runner, new, count)
+    wide = Problem.tree_unflatten(problem.system, (_widened(problem.box), problem.spec))
     counts = Counts.of(before, after)
     returns: list[Estimate | None] = [None] * 3
     if problem.system.reward is not None:
         with np.errstate(invalid="ignore"):
             returns = [Estimate.of(values) for values in (before.total, after.total, after.total - before.total)]
-    some = before.take(slice(64))
     harm = Harm(
         counts,
-        Counts.of(*paired(rng, wide, old, new, max(count // 4, 1))),
+        Counts.of(*paired(rng, runner, new, max(count // 4, 1), problem=wide)),
         failure_bound(counts.after, count),
         runs.shown(before.score.min()),
         runs.shown(after.score.min()),
         returns[0],
         returns[1],
         returns[2],
-        0.0 if new is old else float(drift(problem, old, new, some.points, some.keys)),
+        drift(runner, new, before),
         Episodes.of(problem, before, after),
     )
     return harm, before, after
 
 
-@jax.jit
-def drift(problem: Problem, old: Policy, new: Policy, points: jax.Array, keys: jax.Array) -> jax.Array:
-    """How much the action changes in the states that the original policy visits."""
+def drift(runner: Runner, new: Policy, starts: Runs) -> float:
+    """How much the action changes in the states that the original policy visits from the first of these starts."""
+    if new is runner.evaluator.policy:
+        return 0.0
+    some, is_brief = starts.take(slice(_DRIFT_RUNS)), runner.evaluator.is_brief(_DRIFT_RUNS)
+    runner.evaluator, value = _drift(runner.evaluator, new.params, some.points, some.keys, is_brief=is_brief)
+    return float(value)
 
-    def actions(point: jax.Array, key: jax.Array) -> Any:
-        trace = rollout(problem.system, old, problem.box.env(point), jax.random.wrap_key_data(key))
-        return trace.decisions.action, jax.vmap(new)(trace.decisions.obs), trace.is_live & trace.is_finite
 
-    before, after, mask = jax.vmap(actions)(points, keys)
+@compiler.program(is_brief=True)
+def _widened(box: Box) -> Box:
+    return box.widen(WIDENING)
+
+
+@program()
+def _drift(evaluator: Evaluator, params: Params, points: jax.Array, keys: jax.Array) -> tuple[Evaluator, jax.Array]:
+    old, envs = evaluator.policy, jax.vmap(evaluator.problem.box.env)(points)
+
+    def actions(trace: Trace, _: jax.Array) -> tuple[jax.Array, ...]:
+        decisions = trace.decisions
+        return decisions.action, jax.vmap(old.with_params(params))(decisions.obs), trace.is_live & trace.is_finite
+
+    evaluator, (before, after, mask) = evaluator.simulate(old.params, envs, keys, keep=actions)
     before, after, mask = (x.reshape(mask.size, -1) for x in (before, after, mask))
     if not jnp.issubdtype(before.dtype, jnp.inexact):
-        return (before != after).mean(where=mask)
+        return evaluator, (before != after).mean(where=mask)
     spread = before.var(0, where=mask).sum()
-    return jnp.sqrt(jnp.square(after - before).mean(0, where=mask).sum() / jnp.where(spread > 0, spread, 1))
+    return evaluator, jnp.sqrt(jnp.square(after - before).mean(0, where=mask).sum() / jnp.where(spread > 0, spread, 1))

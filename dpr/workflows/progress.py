@@ -1,106 +1,147 @@
 """A refinement in progress: the loop's state and history on the host, in step with a checkpoint if there is one."""
 
-import os
+import functools
 from pathlib import Path
-from typing import Any
 
 import jax
 import numpy as np
 
-from dpr import batch, loop
-from dpr.config import Config
-from dpr.evaluate import compiler
-from dpr.loop import LoopState, Status
-from dpr.policy.policy import Policy
-from dpr.problem import Problem
-from dpr.repair.demonstrations import Demonstrations
-from dpr.workflows import checkpoint, host, runs, salvage
+from dpr import loop, parts, searching
+from dpr.composition import Composition
+from dpr.evaluate import compiler, threads
+from dpr.evaluate.batch import Runs
+from dpr.evaluate.evaluator import Evaluator
+from dpr.evidence.evidence import NUM_ADDED, Evidence
+from dpr.evidence.state import LoopState, Round, record
+from dpr.evidence.status import Status
+from dpr.falsification import StagedSearch
+from dpr.types import PathLike
+from dpr.workflows import checkpoint, custom, host, runs, salvage
 
-_MAX_REOPENINGS = 3
+_MAX_REOPENINGS = 3  # each may be followed by an attempt at a proof, which can take the whole timeout
 
 
 class Progress:
-    """Starts a run, or takes up the one in `folder`. The problem and the policy are frozen."""
+    """Starts a run, or takes up the one in `folder`.
+
+    If the result `is_verified`, the default search ends with its screen. The verifier has the same later stages, and
+    needs them only if it finds no proof.
+    """
 
     def __init__(
         self,
         key: jax.Array,
-        problem: Problem,
-        policy: Policy,
-        config: Config,
-        demonstrations: Demonstrations | None = None,
-        folder: str | os.PathLike[str] | None = None,
+        evaluator: Evaluator,
+        algorithm: Composition,
+        folder: PathLike | None = None,
+        is_verified: bool = False,
     ) -> None:
-        self.key, self.problem, self.policy, self.config, self.shown = key, problem, policy, config, demonstrations
+        self.key, self.evaluator, self.algorithm = key, evaluator, algorithm.map_parts(custom.prepared)
         self.state: LoopState
-        self.rounds: Any = None  # a `loop.Round` with a row for each
-        self.first: Any = None  # the cases after the first search, which hold the original's counterexamples
+        self.rounds: list[Round] = []
         self.reopenings = 0
         self.inherited = 0  # rounds whose history comes from a checkpoint that could not be taken at its word
         self.store = saved = None
+        problem, policy = evaluator.problem, evaluator.policy
         if folder is not None:
-            settings = (config.replace(mesh=None), demonstrations)
+            settings = self.algorithm.replace(mesh=None)
             self.store = checkpoint.Checkpoints.of(Path(folder).expanduser(), key, problem, policy, settings)
             saved = self.store.load()
-        init, arguments = compiler.jit(loop.init), (jax.random.fold_in(key, 0), problem, policy, config)
+        search = algorithm.search
+        if is_verified and isinstance(search, StagedSearch) and search == StagedSearch(screen=search.screen):
+            self.algorithm = self.algorithm.replace(search=StagedSearch(screen=search.screen, guided_steps=0))
         if saved is not None and saved.is_trusted:
-            state = init.eval_shape(*arguments)
-            _, rounds = compiler.jit(loop.advance, 4).eval_shape(key, problem, policy, state, 1, config, demonstrations)
-            self.state, self.rounds, self.first = saved.tree(checkpoint.Contents(state, rounds, state.cases))
-            self.reopenings, self.inherited = saved.note("reopenings"), saved.note("inherited")
+            self._resume(saved)
             return
         remains = saved and salvage.read(saved, problem, policy)
-        self.state = jax.device_get(init(*arguments))
+        self.state = loop.init(key, problem, policy, self.algorithm)
         if remains:
             self._judge_again(remains)
 
+    @property
+    def history(self) -> Round:
+        """A row for each round so far."""
+        return threads.concatenate(self.rounds)
+
     def finish(self, progress: bool | None) -> LoopState:
-        with host.progress_bar(progress, "refine", self.config.rounds, "round") as bar:
+        """Run rounds until the loop ends."""
+        key = parts.keys(self.key, self.state.round)[0]
+        compiling = functools.partial(self._compile_repair, key, self.state)
+        with (
+            host.progress_bar(progress, "refine", self.algorithm.rounds, "round") as bar,
+            threads.meanwhile(compiling),
+        ):
             bar.update(int(self.state.round))
-            while Status.of(self.state.status) == Status.RUNNING:
-                arguments = (self.key, self.problem, self.policy, self.state, 1, self.config, self.shown)
-                self.state, latest = jax.device_get(compiler.jit(loop.advance, 4)(*arguments))
-                self.rounds = latest if self.rounds is None else host.concatenate([self.rounds, latest])
-                self.first = self.state.cases if self.first is None else self.first
+            while self.state.is_running:
+                self.state, latest = loop.step(
+                    self.key, self.evaluator.problem, self.evaluator.policy, self.state, self.algorithm
+                )
+                self.rounds.append(jax.tree.map(lambda x: np.asarray(x)[None], latest))
                 if self.store:
                     notes = {"reopenings": self.reopenings, "inherited": self.inherited}
-                    self.store.save(checkpoint.Contents(self.state, self.rounds, self.first), notes)
-                bar.set_postfix_str(f"lowest robustness {runs.shown(latest.robustness[0]):.3g}", refresh=False)
+                    self.store.save(checkpoint.Contents(self.state, self.history), notes)
+                bar.set_postfix_str(f"lowest robustness {runs.shown(latest.robustness):.3g}", refresh=False)
                 bar.update()
         return self.state
 
-    def reopen(self, doubts: runs.Runs) -> bool:
-        """Go on repairing from these runs, if there is room and if they give the repair something to do."""
-        state, config = self.state, self.config
-        if self.reopenings >= _MAX_REOPENINGS or state.round + 2 > config.rounds or state.num_rollouts >= config.budget:
+    def reopen(self, seen: Runs) -> bool:
+        """Go on repairing from these runs of the result, if there is room and if they fail or lack the margin."""
+        state, algorithm = self.state, self.algorithm
+        is_spent = state.round + 2 > algorithm.rounds or state.num_rollouts >= algorithm.limit(self.evaluator.cost)
+        if self.reopenings >= _MAX_REOPENINGS or is_spent or (seen.scores >= state.evidence.reference.margins).all():
             return False
-        doubts = doubts.take(np.resize(np.argsort(doubts.score), loop.CAUGHT))
-        arguments = (self.problem, self.policy, state, doubts.points, doubts.keys, doubts.scores, config)
-        state = jax.device_get(compiler.jit(loop.reopen)(*arguments))
-        if Status.of(state.status) != Status.RUNNING:
-            return False
-        self.state, self.reopenings = state, self.reopenings + 1
+        lowest = seen.take(np.resize(np.argsort(seen.score), NUM_ADDED))
+        evaluator, evidence = state.evidence.including(self.evaluator.replace(count=state.num_rollouts), lowest)
+        self.state = state._replace(
+            status=compiler.constant(Status.RUNNING.code, int),
+            num_rollouts=evaluator.count,
+            evidence=evidence,
+            best=state.best._replace(lowest=np.minimum(state.best.lowest, seen.score.min())),
+        )
+        self.reopenings += 1
         return True
+
+    @compiler.dry_run()
+    def _compile_repair(self, key: jax.Array, state: LoopState) -> None:
+        """If a known case fails, the repair will be needed as soon as the search is over."""
+        if state.is_running and state.evidence.lowest < 0:
+            self.algorithm.repair.step(key, state.repair, self.evaluator, state.evidence)
+
+    def _resume(self, saved: checkpoint.Saved) -> None:
+        def contents(key: jax.Array) -> checkpoint.Contents:
+            state = loop.init(key, self.evaluator.problem, self.evaluator.policy, self.algorithm)
+            return checkpoint.Contents(state, record(state, state, state))
+
+        self.state, history = saved.tree(jax.eval_shape(contents, self.key))
+        self.rounds, self.reopenings, self.inherited = [history], saved.note("reopenings"), saved.note("inherited")
 
     def _judge_again(self, remains: salvage.Remains) -> None:
         """Put a checkpoint's cases and policies into a new run, and believe none of its results."""
-        problem, policy, config = self.problem, self.policy, self.config
+        state, original = self.state, self.evaluator.policy.params
+        evaluator = self.evaluator.replace(count=state.num_rollouts + remains.rounds.num_rollouts[-1])
 
-        def with_cases(points: np.ndarray, keys: np.ndarray) -> LoopState:
-            seen = runs.run(problem, policy, points, keys, batch.cost(problem, policy).chunk)
-            return compiler.jit(loop.retain)(problem, policy, self.state, seen.points, seen.keys, seen.scores, config)
+        def with_cases(points: np.ndarray, keys: np.ndarray) -> Evidence:
+            nonlocal evaluator
+            (evaluator, seen), evidence = evaluator.run(original, points, keys), self.state.evidence
+            for start in range(0, len(points), NUM_ADDED):
+                evaluator, evidence = evidence.including(evaluator, seen.take(slice(start, start + NUM_ADDED)))
+            return evidence
 
-        self.first = jax.device_get(with_cases(*remains.first).cases)
-        state = jax.device_get(with_cases(*remains.cases))
+        first_cases, state = with_cases(*remains.first).cases, state._replace(evidence=with_cases(*remains.cases))
         # The best policy goes first, so that it stays the result if it is still clean.
-        for number, params in (remains.best, (0, policy.params), remains.incumbent):
-            if Status.of(state.status) == Status.RUNNING:
-                state = state._replace(round=np.asarray(number, state.round.dtype))
-                key = jax.random.fold_in(jax.random.fold_in(self.key, 0), number)
-                state = jax.device_get(compiler.jit(loop.adopt)(key, problem, policy, state, params, config))
-        self.rounds, self.inherited = remains.rounds, len(remains.rounds.is_run)
+        for number, params in (remains.best, (0, original), remains.incumbent):
+            if state.is_running:
+                evaluator, trial = state.evidence.test(evaluator, params)
+                evidence = state.evidence.after(trial._replace(is_accepted=True))
+                state = state._replace(
+                    round=compiler.constant(number, int), evidence=evidence, is_searched=np.array(False)
+                )
+                evaluator, state = searching.search(parts.keys(self.key, 0)[1], evaluator, self.algorithm.search, state)
+                state = state.reviewed(np.True_, np.False_)
+        self.rounds, self.inherited = [remains.rounds], len(remains.rounds.is_run)
         self.state = state._replace(
-            round=np.asarray(self.inherited, state.round.dtype),
-            num_rollouts=state.num_rollouts + remains.rounds.num_rollouts[-1],
+            round=compiler.constant(self.inherited, int),
+            num_rollouts=evaluator.count,
+            first_cases=first_cases,
             repair=salvage.with_reward(state.repair, remains.reward),
         )

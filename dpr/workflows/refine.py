@@ -1,108 +1,149 @@
-"""`refine`: run the compiled loop a round at a time, then measure what it did."""
+"""`refine`: run the loop a round at a time, then measure what it did."""
 
 import dataclasses
 import numbers
-import os
-from typing import Any
+from collections.abc import Sequence
 
+import jax
 import numpy as np
 
-from dpr import batch
-from dpr.config import Config
+from dpr import ending, parts
+from dpr.composition import Composition, Setting
+from dpr.config import Settings, compose
+from dpr.evaluate import threads
+from dpr.evaluate.evaluator import Evaluator
 from dpr.evaluate.single import as_key
-from dpr.evaluate.snapshot import Snapshot, as_policy
-from dpr.loop import Status
+from dpr.evaluate.snapshot import PolicyLike, as_policy, thawed
+from dpr.evidence.cases import Kind
+from dpr.evidence.status import Status
+from dpr.falsification import StagedSearch
+from dpr.garbage import seldom_collected
 from dpr.policy.policy import Policy
 from dpr.problem import Problem
-from dpr.repair import irl
 from dpr.repair.demonstrations import Demonstrations
-from dpr.workflows import assess, checks, host, runs
-from dpr.workflows.falsify import inert_conditions
+from dpr.types import PathLike, Seed
+from dpr.workflows import assess, checks, host, runs, verify
+from dpr.workflows.falsify import probe
 from dpr.workflows.progress import Progress
 from dpr.workflows.result import Refinement, unresolved
-from dpr.workflows.verify import Verdict, conclude, verify
+from dpr.workflows.runs import Runner
+
+_MAX_CELLS = 1024  # of the undecided ones, in which to look for thin margins
 
 
+@seldom_collected()
 def refine(
-    key: Any,
+    key: Seed,
     problem: Problem,
-    policy: Any,
-    config: Config | None = None,
+    policy: PolicyLike,
+    config: Settings = None,
     *,
     demonstrations: Demonstrations | None = None,
     prove: bool = False,
     timeout: float = 60.0,
     samples: int | None = None,
-    devices: Any = None,
-    checkpoint: str | os.PathLike[str] | None = None,
+    devices: Sequence[jax.Device] | None = None,  # type: ignore[valid-type]
+    checkpoint: PathLike | None = None,
     progress: bool | None = None,
-    **settings: Any,
+    **settings: Setting,
 ) -> Refinement:
-    """Repair the policy until the search finds no violation (Eqs. 1 to 4). Keywords change fields of `Config`.
+    """Repair the policy until the search finds no violation (Eqs. 1 to 4).
 
-    With `prove`, the result is verified for up to `timeout` seconds, and the repair goes on from any
-    counterexample or undecided cells. `samples` fresh runs measure the harm done. `devices` share the rollouts.
-    A run saves itself in the folder `checkpoint` after each round, and resumes from it.
+    Args:
+        key: A seed or a JAX key.
+        problem: The simulator, the box and the rule.
+        policy: A `Policy`, a file's path or a Flax module.
+        config: A `dpr.Config` or the result of `dpr.refinement`. None gives the defaults.
+        demonstrations: Runs for the repair to learn from.
+        prove: Whether to verify the result. The repair then goes on from any counterexample or undecided cells.
+        timeout: The seconds for each attempt at a proof.
+        samples: The number of fresh runs that measure the harm done. The default is a second or two's worth.
+        devices: Devices to share the rollouts, such as `jax.devices()`.
+        checkpoint: A folder in which the run saves itself after each round, and from which it resumes.
+        progress: Whether to show a progress bar. By default it shows on a terminal and in a notebook.
+        **settings: Changes to `config`: any setting, or another `search`, `repair` or `accept` part.
+
+    Returns:
+        A `Refinement`, which has the repaired `policy`, its `status`, the `harm` done and the `history`.
+
+    Example:
+        >>> import dpr
+        >>> str(refine(0, *dpr.tasks.load("cruise")).status)
+        'repaired'
     """
     checks.positive("timeout", timeout, numbers.Real)
     checks.num_rollouts("samples", samples, problem)
-    (config or Config()).replace(**settings).check_sizes()
-    key, given = as_key(key), (problem, as_policy(policy))
-    problem, policy = checks.as_trainable(*given)
-    config = checks.as_config(problem, policy, config, settings).replace(mesh=host.mesh(devices))
-    demonstrations = checks.as_demonstrations(problem, policy, demonstrations)
-    samples = samples or assess.default_samples(problem, policy)
-    run = Progress(key, problem, policy, config, demonstrations, checkpoint)
-    inert_conditions(runs.generator(key, "probe"), problem, policy)
+    settings |= {} if demonstrations is None else {"demonstrations": demonstrations}
+    settings |= {} if devices is None else {"mesh": host.mesh(devices)}
+    algorithm = compose(config).replace(**settings).checked()
+    key, policy = as_key(key), as_policy(policy)
+    evaluator, algorithm = checks.fitted(checks.trainable(problem, policy), algorithm)
+    runner = Runner(evaluator)
+    with threads.meanwhile(lambda: _compile_last_step(key, evaluator, algorithm, prove)):
+        run = Progress(key, evaluator, algorithm, checkpoint, is_verified=prove)
+        warn_of_inert_conditions(key, runner)
+        run.finish(progress)
+    samples = samples or assess.default_samples(runner)
 
     while True:
-        run.finish(progress)
-        rng, verdict = assess.generator(key, run.reopenings), None
-        choice = assess.choose(rng, problem, policy, run.state, samples)
-        if prove:
-            verdict = verify(int(rng.integers(2**31)), problem, choice.policy, timeout, samples=256, progress=progress)
-        doubts = _doubts(rng, verdict) if verdict and choice.status in assess.CLEAN else None
+        state, rng = run.state, assess.generator(key, run.reopenings)
+        chosen = assess.choose(rng, runner, state, samples)
+        attempt = verify.attempt(as_key(int(rng.integers(2**31))), runner, chosen, timeout, progress) if prove else None
+        cases = _verifier_cases(rng, runner, chosen, attempt) if attempt and Status.of(state.status).is_clean else None
         # A thin margin is widened once only: each attempt at a proof may take the whole timeout.
-        if doubts is None or (run.reopenings and doubts.score.min() > 0) or not run.reopen(doubts):
+        if cases is None or (run.reopenings and cases.score.min() > 0) or not run.reopen(cases):
             break
+        run.finish(progress)
     # Only now are the reported samples drawn, so that they decide nothing.
-    assessment = assess.assess(key, problem, policy, run.state, choice, samples, doubts)
-    return _thawed(_result(run, choice.policy, assessment, verdict), *given)
+    assessment = assess.assess(key, runner, run.state, chosen, samples, cases)
+    return _thawed(_result(run, runner, algorithm, chosen, assessment, attempt), problem, policy)
 
 
-def _result(run: Progress, chosen: Policy, assessment: assess.Assessment, verdict: Verdict | None) -> Refinement:
-    problem, state, rounds = run.problem, run.state, run.rounds
-    before = runs.replays(problem, run.policy, assess.known(problem, run.policy, run.first))
-    after = runs.replays(problem, chosen, assessment.seen)
-    if verdict is not None:  # with all that has been seen since
-        replays = after.merged(runs.Replays(unconfirmed=verdict.unconfirmed))
-        if (example := verdict.counterexample) is not None:
-            replays = replays.merged(runs.Replays((example,), (), runs.replay(problem, chosen, example)[1]))
-        verdict = conclude(problem, chosen, verdict.proof, assessment.after, verdict.confidence, verdict.inert, replays)
+def _compile_last_step(key: jax.Array, evaluator: Evaluator, algorithm: Composition, prove: bool) -> None:
+    """The prover, or else the later stages of the search. Neither is needed until the repair is over."""
+    if prove:
+        verify.compile_if_quick(evaluator)
+    elif isinstance(algorithm.search, StagedSearch):
+        algorithm.search.plan(evaluator).compile_later_stages(parts.keys(key, 0)[0], evaluator, evaluator.policy.params)
+
+
+def warn_of_inert_conditions(key: jax.Array, runner: Runner) -> None:
+    allowed = max(runner.evaluator.chunk, 2 * runner.problem.box.dim + 2)
+    probe(host.generator(key, "probe"), runner, runner.evaluator.policy, allowed, runner.evaluator.chunk)
+
+
+def _result(
+    run: Progress,
+    runner: Runner,
+    algorithm: Composition,
+    chosen: Policy,
+    assessment: assess.Assessment,
+    attempt: verify.Attempt | None,
+) -> Refinement:
+    problem, state, rounds, verdict = runner.problem, run.state, run.history, None
+    if attempt is not None:  # with all that has been seen since
+        attempt = attempt._replace(replays=assessment.remaining.merged(attempt.replays))
+        verdict = verify.conclude(problem, chosen, attempt, assessment.after)
     columns = {name: column for name, column in rounds._asdict().items() if name not in ("params", "is_run")}
     for name in ("robustness", "robustness_after"):
         columns[name] = np.array([runs.shown(score) for score in columns[name]])
-    notes = _notes(run, assessment)
-    for whose, replays in (("the original", before), ("the result", after)):
-        if replays.unconfirmed:
-            notes.append(f"With {whose}, {runs.unconfirmed_note(replays.unconfirmed)}.")
     return Refinement(
         policy=chosen,
         status=assessment.status,
         history={"round": np.arange(len(rounds.is_run)), **columns},
         harm=assessment.harm,
-        counterexamples=before.confirmed,
-        remaining=after.confirmed,
-        unconfirmed=after.unconfirmed,
+        counterexamples=assessment.counterexamples.confirmed,
+        remaining=assessment.remaining.confirmed,
+        unconfirmed=assessment.remaining.unconfirmed,
         unresolved=unresolved(problem, assessment.seen),
-        notes=tuple(notes),
+        notes=tuple(_notes(run, assessment)),
         verdict=verdict,
-        learned=state.repair.reward if irl.has_learned(state.repair.reward_fit) else None,
-        num_rollouts=int(state.num_rollouts),
-        first_return=float(state.reference.outcome.total[: run.config.sample].mean()),
-        original=run.policy,
+        learned=algorithm.repair.reward(state.repair) if hasattr(algorithm.repair, "reward") else None,
+        num_rollouts=int(state.num_rollouts) + runner.count,
+        first_return=float(state.evidence.reference.returns[state.evidence.cases.are(Kind.SAMPLE)].mean()),
+        original=runner.evaluator.policy,
         problem=problem,
-        config=run.config,
+        config=algorithm,
         weights=rounds.params,
     )
 
@@ -110,29 +151,29 @@ def _result(run: Progress, chosen: Policy, assessment: assess.Assessment, verdic
 def _notes(run: Progress, assessment: assess.Assessment) -> list[str]:
     """What stood in the way, and what to try."""
     status, episodes, notes = assessment.status, assessment.harm.episodes, []
-    advice = "If such an end is wanted, ask for it in the rule, as in 'and eventually finished'."
     if status == Status.VIOLATED_AT_START:
         notes.append("Some starts break the rule before the policy acts: shrink the box, or start the window later.")
     if status == Status.DIVERGED:
         notes.append("Some runs reach NaN or infinity: check the policy's weights, the time step and the box.")
-    if status not in assess.CLEAN and run.state.allowance == 1:
-        notes.append("Safer policies were rejected for losing return; raise return_tolerance to allow them.")
-    if status not in assess.CLEAN and run.state.evasions:
-        notes.append(f"Policies were rejected for meeting the rule by ending episodes early. {advice}")
+    if not status.is_clean and hasattr(run.algorithm.accept, "notes"):
+        notes += run.algorithm.accept.notes(run.state.accept)
     if episodes and episodes.is_evasive:
-        notes.append(f"{episodes.cut_short:,} of the fixed runs meet the rule by ending early. {advice}")
+        notes.append(f"{episodes.cut_short:,} of the fixed runs meet the rule by ending early. {ending.ADVICE}")
     if run.inherited:
         notes.append(
             f"The first {run.inherited} round(s) are from a checkpoint that could not be matched to this problem. "
             "Their history is as it was stored; the policies and cases were judged again."
         )
+    for whose, replays in (("the original", assessment.counterexamples), ("the result", assessment.remaining)):
+        if replays.unconfirmed:
+            notes.append(f"With {whose}, {runs.unconfirmed_note(replays.unconfirmed)}.")
     return notes
 
 
 def _thawed(result: Refinement, problem: Problem, policy: Policy | None) -> Refinement:
     """The result with the user's own problem and policy function."""
-    original = Snapshot(result.problem, result.original).thawed(policy)
-    chosen = original if result.policy is result.original else Snapshot(result.problem, result.policy).thawed(policy)
+    original = thawed(result.original, policy)
+    chosen = original if result.policy is result.original else thawed(result.policy, policy)
     verdict = result.verdict and dataclasses.replace(
         result.verdict, problem=problem, policy=chosen, judged=result.verdict
     )
@@ -141,12 +182,13 @@ def _thawed(result: Refinement, problem: Problem, policy: Policy | None) -> Refi
     )
 
 
-def _doubts(rng: np.random.Generator, verdict: Verdict) -> runs.Runs | None:
-    """Runs that speak against a clean search: the verdict's counterexample, or a sample of its undecided cells."""
-    problem, policy = verdict.problem, verdict.policy
-    if verdict.counterexample is not None:
-        return runs.replay(problem, policy, verdict.counterexample)[0]
-    cells = verdict.proof.undecided.take(slice(1024))
-    if not len(cells.low) or not verdict.proof.run_seconds:  # if the prover could not start, no margin would help
+def _verifier_cases(
+    rng: np.random.Generator, runner: Runner, policy: Policy, attempt: verify.Attempt
+) -> runs.Runs | None:
+    """Runs that speak against a clean search: the verifier's counterexample, or a sample of its undecided cells."""
+    if attempt.replays.confirmed:
+        return runner.replay(policy, attempt.replays.confirmed[0])[0]
+    cells = attempt.proof.undecided.take(slice(_MAX_CELLS))
+    if not len(cells.low) or not attempt.proof.run_seconds:  # if the prover could not start, no margin would help
         return None
-    return runs.within(rng, problem, policy, cells, batch.cost(problem, policy).chunk)
+    return runner.within(rng, policy, cells)

@@ -1,17 +1,17 @@
 """What `refine` returns."""
 
 import dataclasses
-from typing import Any
 
 import jax
 import numpy as np
 
-from dpr.config import Config
+from dpr.composition import Composition
 from dpr.errors import InputError
-from dpr.loop import Status
+from dpr.evidence.status import Status
 from dpr.policy.policy import Policy
 from dpr.problem import Problem
 from dpr.repair.irl import Reward
+from dpr.types import Params
 from dpr.workflows.harm import Harm
 from dpr.workflows.runs import Counterexample, Runs
 from dpr.workflows.verify import Verdict
@@ -53,12 +53,12 @@ class Refinement:
     notes: tuple[str, ...]  # what stood in the way, and what to try
     verdict: Verdict | None  # with `prove=True`
     learned: Reward | None  # the learned reward, if one was learned
-    num_rollouts: int  # of the loop
+    num_rollouts: int  # every one of the call; the history has the loop's own
     first_return: float  # the original's mean on the fixed sample, to compare with the history's
     original: Policy
     problem: Problem
-    config: Config
-    weights: Any  # [rounds, ...] of each round's policy
+    config: Composition  # the parts and the settings that ran
+    weights: Params  # [rounds, ...] of each round's policy
     judged: "Refinement | None" = None  # the same with the problem and the policies frozen as they were judged
 
     @property
@@ -66,7 +66,7 @@ class Refinement:
         """The learned reward. Call it on one observation, one action and the share of the horizon gone by."""
         if self.learned is not None:
             return self.learned
-        if not self.config.learned_reward or self.config.gradient != "score":
+        if not self.config.settings.get("learned_reward") or self.config.settings.get("gradient") != "score":
             raise InputError("no reward was learned: that needs learned_reward=True and gradient='score'")
         raise InputError(f"no reward was learned: the run ended as '{self.status}' with nothing to learn from")
 

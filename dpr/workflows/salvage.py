@@ -4,24 +4,24 @@ That is one of format 1, whose digest of the problem left out some constants; on
 wrote; or one whose simulator calls back into Python. Its policies, cases and history are kept, and its scores are not.
 """
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import numpy as np
 
 from dpr.errors import InputError
-from dpr.loop import RETAINED, Round
+from dpr.evidence.reference import NUM_RETAINED
+from dpr.evidence.state import Round
 from dpr.policy.policy import Policy
 from dpr.problem import Problem
-from dpr.repair.update import RepairState
+from dpr.repair.max_ent import MaxEntState
+from dpr.types import Params, PyTree
 from dpr.workflows.checkpoint import Saved
-
-Weights = Any  # a pytree shaped as the policy's `params`
 
 
 class Remains(NamedTuple):
-    best: tuple[int, Weights]  # with the round in which it was searched
-    incumbent: tuple[int, Weights]
+    best: tuple[int, Params]  # with the round in which it was searched
+    incumbent: tuple[int, Params]
     cases: tuple[np.ndarray, np.ndarray]  # points and keys of the retained cases
     first: tuple[np.ndarray, np.ndarray]  # and of those after the first search
     rounds: Round
@@ -41,9 +41,9 @@ def read(saved: Saved, problem: Problem, policy: Policy) -> Remains:
         return saved.array(names.get(name, name))
 
     def retained(prefix: str) -> tuple[np.ndarray, np.ndarray]:
-        return one(f"{prefix}.points")[-RETAINED:], one(f"{prefix}.keys")[-RETAINED:]
+        return one(f"{prefix}.points")[-NUM_RETAINED:], one(f"{prefix}.keys")[-NUM_RETAINED:]
 
-    if one("first.points").shape[1:] != (problem.box.dim,):
+    if one("state.first_cases.points").shape[1:] != (problem.box.dim,):
         raise InputError(f"cannot resume from '{saved.folder}': it was made with another problem (another box)")
     originals, structure = jax.tree.flatten(jax.device_get(policy.params))
     iterates = group("rounds.params.")
@@ -51,30 +51,35 @@ def read(saved: Saved, problem: Problem, policy: Policy) -> Remains:
     if places is None:
         raise InputError(f"cannot resume from '{saved.folder}': it was made with another policy")
 
-    def weights(stored: list[np.ndarray], leading: tuple[int, ...] = ()) -> Weights:
+    def weights(stored: list[np.ndarray], leading: tuple[int, ...] = ()) -> Params:
         leaves = (
             np.broadcast_to(leaf, leading + leaf.shape) if place is None else stored[place].astype(leaf.dtype)
             for leaf, place in zip(originals, places, strict=True)
         )
         return jax.tree.unflatten(structure, leaves)
 
-    columns: Any = {name: one(f"rounds.{name}") for name in Round._fields if name != "params"}
+    columns: PyTree = {name: one(f"rounds.{name}") for name in Round._fields if name != "params"}
     return Remains(
         best=(int(one("state.best.round")), weights(group("state.best.params."))),
-        incumbent=(len(columns["is_run"]) * bool(columns["is_accepted"].any()), weights(group("state.params."))),
-        cases=retained("state.cases"),
-        first=retained("first"),
+        incumbent=(
+            len(columns["is_run"]) * bool(columns["is_accepted"].any()),
+            weights(group("state.evidence.params.")),
+        ),
+        cases=retained("state.evidence.cases"),
+        first=retained("state.first_cases"),
         rounds=Round(**columns, params=weights(iterates, columns["is_run"].shape)),
         reward=group("state.repair.reward.", "state.repair.reward_fit."),
     )
 
 
-def with_reward(state: RepairState, stored: list[np.ndarray]) -> RepairState:
-    """The state with the stored learned reward, unless that is of another model."""
-    leaves, structure = jax.tree.flatten((state.reward, state.reward_fit))
-    if [(x.shape, x.dtype) for x in leaves] != [(x.shape, x.dtype) for x in stored]:
+def with_reward(state: PyTree, stored: list[np.ndarray]) -> PyTree:
+    """A repair's state with the stored learned reward, unless that is of another model or another kind of repair."""
+    if not isinstance(state, MaxEntState):
         return state
-    reward, fit = jax.tree.unflatten(structure, stored)
+    leaves, structure = jax.tree.flatten((state.reward, state.reward_fit))
+    if [x.shape for x in leaves] != [x.shape for x in stored]:
+        return state
+    reward, fit = jax.tree.unflatten(structure, [x.astype(like.dtype) for x, like in zip(stored, leaves, strict=True)])
     return state._replace(reward=reward, reward_fit=fit)
 
 
@@ -108,8 +113,8 @@ def _format_1_names(saved: Saved, policy: Policy) -> dict[str, str]:
     head = [
         *fields("state", "status round num_rollouts"),
         *leaves("state.reference", 12 + len(jax.tree.leaves(policy.example))),
-        *fields("state.cases", "points keys targets"),
-        *leaves("state.params"),
+        *fields("state.evidence.cases", "points keys targets"),
+        *leaves("state.evidence.params"),
         *fields("state", "scores is_searched"),
         *leaves("state.repair.params"),
         *leaves("state.repair.momentum"),
@@ -122,7 +127,7 @@ def _format_1_names(saved: Saved, policy: Policy) -> dict[str, str]:
         *fields("rounds", "is_run num_rollouts failure_rate robustness"),
         *leaves("rounds.params"),
         *fields("rounds", "mean_return is_accepted shortfall_before shortfall_after robustness_after"),
-        *fields("first", "points keys targets"),
+        *fields("state.first_cases", "points keys targets"),
     ]
     names = [*head, *leaves("state.repair.reward", count - len(head) - len(tail)), *tail]
     if names.index("rounds.is_run") != is_run:

@@ -1,28 +1,33 @@
-"""`sweep`: seeds crossed with settings, with the loop compiled once."""
+"""`sweep`: seeds crossed with settings and parts, in one table."""
 
-import dataclasses
-import functools
+import collections
 import itertools
 import math
 import numbers
-from collections.abc import Iterable
-from typing import Any
+from collections.abc import Iterable, Sequence
+from typing import NamedTuple
 
 import jax
 import numpy as np
-from jax.sharding import NamedSharding, PartitionSpec
+from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from dpr import loop
-from dpr.config import Config
-from dpr.errors import InputError, unknown_name
-from dpr.evaluate import compiler
+from dpr.composition import Composition, Setting
+from dpr.config import Settings, compose
+from dpr.errors import InputError
+from dpr.evaluate import batch, compiler, threads
+from dpr.evaluate.evaluator import Evaluator
 from dpr.evaluate.single import as_key
-from dpr.evaluate.snapshot import Snapshot, as_policy
+from dpr.evaluate.snapshot import PolicyLike, as_policy, thawed
+from dpr.garbage import seldom_collected
 from dpr.loop import LoopState
 from dpr.policy.policy import Policy
 from dpr.problem import Problem
-from dpr.workflows import assess, checks, host
+from dpr.types import PyTree
+from dpr.workflows import assess, checks, custom, host
 from dpr.workflows.progress import Progress
+from dpr.workflows.refine import warn_of_inert_conditions
+from dpr.workflows.runs import Runner
 
 MAX_RUNS = 100_000  # in a sweep; each takes a second or so
 
@@ -33,66 +38,102 @@ class Table(dict[str, np.ndarray]):
     policies: list[Policy]
 
 
+class _Run(NamedTuple):
+    key: jax.Array
+    evaluator: Evaluator
+    algorithm: Composition
+
+
+@seldom_collected()
 def sweep(
     problem: Problem,
-    policy: Any,
+    policy: PolicyLike,
     seeds: int | Iterable[int] = 1,
-    config: Config | None = None,
+    config: Settings = None,
     *,
     samples: int | None = None,
-    devices: Any = None,
-    **settings: Any,
+    devices: Sequence[jax.Device] | None = None,  # type: ignore[valid-type]
+    **settings: Setting,
 ) -> Table:
-    """Run the refinement loop for each seed and each combination of the settings that are given as lists.
+    """Refine the policy once for each seed and each combination of the settings that are given as lists.
 
-    A setting is a traced field of `Config` or a named constant of the specification. One that is not a list
-    applies to every run. A row is what `refine(seed, ...)` reports, with failures, return and drift
-    measured on `samples` fresh runs. `devices` share the runs.
+    Runs that differ only in their seeds and their traced settings share compiled code.
 
-        sweep(problem, policy, seeds=8, entropy=[0.0, 0.1], anchor=[0.0, 0.02], rounds=16)
+    Args:
+        problem: The simulator, the box and the rule.
+        policy: A `Policy`, a file's path or a Flax module.
+        seeds: The seeds, or their number.
+        config: A `dpr.Config` or the result of `dpr.refinement`, which the settings change.
+        samples: The number of fresh runs on which failures and return are measured.
+        devices: Devices to share the runs, such as `jax.devices()`. Each takes its share in lockstep.
+        **settings: A value, or a list of values, for any setting, any part or any named constant of the rule.
+
+    Returns:
+        A table with a row for each run, which holds what `refine(seed, ...)` reports.
+
+    Example:
+        >>> import dpr
+        >>> table = sweep(*dpr.tasks.load("cruise"), seeds=2, anchor=[0.0, 0.02])
+        >>> table["seed"].tolist(), table["anchor"].tolist()
+        ([0, 0, 1, 1], [0.0, 0.02, 0.0, 0.02])
     """
     checks.num_rollouts("samples", samples, problem)
     seeds = range(seeds) if isinstance(seeds, numbers.Integral) else seeds
-    seeds = list(itertools.islice(seeds, MAX_RUNS + 1))  # type: ignore[arg-type]
-    if len(seeds) * math.prod(len(values) for values in settings.values() if _is_axis(values)) > MAX_RUNS:
+    axes = {name: values for name, values in settings.items() if _is_axis(values)}
+    axes = {"seed": list(itertools.islice(seeds, MAX_RUNS + 1)), **axes}  # type: ignore[arg-type]
+    if math.prod(map(len, axes.values())) > MAX_RUNS:
         raise InputError(f"the sweep has more runs than the limit of {MAX_RUNS:,}")
-    given = as_policy(policy)
-    problem, policy = checks.as_trainable(problem, given)
-    axes = {name: list(np.asarray(values).tolist()) for name, values in settings.items() if _is_axis(values)}
-    constants = {part.detail for part in problem.spec.walk() if part.op == "constant" and part.detail}
-    traced = {field.name for field in dataclasses.fields(Config) if not field.metadata.get("static")}
-    for name in axes.keys() - traced - constants:
-        if hasattr(Config, name):
-            raise InputError(f"'{name}' changes the compiled program, so it takes one value in a sweep")
-        raise unknown_name("setting", name, traced | constants)
-    axes = {"seed": seeds, **axes}
-    rows = [dict(zip(axes, values, strict=True)) for values in itertools.product(*axes.values())]
-    if not rows:
+    columns = (values.tolist() if hasattr(values, "tolist") else values for values in axes.values())
+    if not (rows := [dict(zip(axes, values, strict=True)) for values in itertools.product(*columns)]):
         raise InputError("a sweep needs at least one seed and one value of each setting")
+    policy = as_policy(policy)
+    runs = _runs(checks.trainable(problem, policy), compose(config), [settings | row for row in rows])
 
-    def arguments(row: dict[str, Any]) -> tuple[jax.Array, Problem, Config]:
-        chosen = {**settings, **row}
-        spec = problem.spec.bind(**{name: float(chosen.pop(name)) for name in constants & chosen.keys()})
-        key, bound = as_key(chosen.pop("seed")), Problem.tree_unflatten(problem.system, (problem.box, spec))
-        return key, bound, checks.as_config(problem, policy, config, chosen)
-
-    runs, samples = [arguments(row) for row in rows], samples or assess.default_samples(problem, policy)
-    table = Table({name: np.array([row[name] for row in rows]) for name in axes})
-    template, table.policies, results = Snapshot(problem, policy).thawed(given), [], []
-    for (key, bound, _), state in zip(runs, _final_states(runs, policy, host.mesh(devices)), strict=True):
-        choice = assess.choose(assess.generator(key), bound, policy, state, samples)
-        results.append(_columns(state, assess.assess(key, bound, policy, state, choice, samples)))
-        table.policies.append(template.with_params(choice.policy.params))
-    table.update({name: np.array([result[name] for result in results]) for name in results[0]})
+    table, results = Table({name: np.array([_label(row[name]) for row in rows]) for name in axes}), []
+    table.policies = []
+    for (key, evaluator, _), state in zip(runs, _final_states(runs, host.mesh(devices)), strict=True):
+        runner = Runner(evaluator)
+        warn_of_inert_conditions(key, runner)
+        count = samples or assess.default_samples(runner)
+        chosen = assess.choose(assess.generator(key), runner, state, count)
+        assessment = assess.assess(key, runner, state, chosen, count)
+        results.append(_columns(state, assessment, int(state.num_rollouts) + runner.count))
+        table.policies.append(thawed(chosen, policy))
+    # A sweep over the setting `rounds` keeps that column, and has the rounds that ran in `rounds_run`.
+    table.update({f"{name}_run" if name in axes else name: np.array([x[name] for x in results]) for name in results[0]})
     return table
 
 
-def _is_axis(values: Any) -> bool:
-    return isinstance(values, list | tuple | range) or getattr(values, "ndim", 0) > 0
+def _is_axis(values: Setting) -> bool:
+    is_list = isinstance(values, list | tuple | range) and not hasattr(values, "_fields")  # a part may be a named tuple
+    return is_list or getattr(values, "ndim", 0) > 0
 
 
-def _columns(state: LoopState, assessment: assess.Assessment) -> dict[str, Any]:
-    columns = {"status": str(assessment.status), "rounds": state.round, "num_rollouts": state.num_rollouts}
+def _label(value: Setting) -> Setting:
+    return value if isinstance(value, numbers.Number | np.bool_ | str | None) else custom.describe(value)
+
+
+def _runs(evaluator: Evaluator, algorithm: Composition, rows: list[dict[str, Setting]]) -> list[_Run]:
+    """Every row, checked before any runs. Rows with the same settings share one algorithm, and so its compiled code."""
+    problem, runs, shared = evaluator.problem, [], {}
+    constants = {part.detail for part in problem.spec.walk() if part.op == "constant" and part.detail}
+    for row in rows:
+        key, spec = (
+            as_key(row.pop("seed")),
+            problem.spec.bind(**{name: float(row.pop(name)) for name in constants & row.keys()}),
+        )
+        if (identity := tuple(map(id, row.values()))) not in shared:
+            fitted, chosen = checks.fitted(evaluator, algorithm.replace(**row).checked())
+            shared[identity] = fitted, chosen.map_parts(custom.prepared)
+        fitted, chosen = shared[identity]
+        runs.append(
+            _Run(key, fitted.replace(problem=Problem.tree_unflatten(problem.system, (problem.box, spec))), chosen)
+        )
+    return runs
+
+
+def _columns(state: LoopState, assessment: assess.Assessment, num_rollouts: int) -> dict[str, Setting]:
+    columns = {"status": str(assessment.status), "rounds": state.round, "num_rollouts": num_rollouts}
     for when, seen in (("before", assessment.before), ("after", assessment.after)):
         columns[f"failure_rate_{when}"] = (seen.score < 0).mean()
         columns[f"robustness_{when}"] = getattr(assessment.harm, f"robustness_{when}")
@@ -100,27 +141,32 @@ def _columns(state: LoopState, assessment: assess.Assessment) -> dict[str, Any]:
     return columns | {"drift": assessment.harm.drift}
 
 
-def _final_states(runs: list[tuple[jax.Array, Problem, Config]], policy: Policy, mesh: Any) -> list[LoopState]:
+def _final_states(runs: list[_Run], mesh: Mesh | None) -> list[LoopState]:
     """A CPU gains nothing from lockstep, so its cores each take a run at a time, through the code of `refine`."""
     if mesh is None and jax.default_backend() == "cpu":
-        return host.parallel(lambda run: Progress(run[0], run[1], policy, run[2]).finish(False), runs)
-    padded = runs + runs[:1] * (-len(runs) % (mesh.size if mesh else 1))
-    stacked = jax.tree.map(lambda *xs: np.stack(xs), *[(jax.random.key_data(key), *rest) for key, *rest in padded])
-    states = jax.device_get(_compiled(mesh)(policy, stacked))
-    return [jax.tree.map(lambda x, row=row: x[row], states) for row in range(len(runs))]
+        return threads.parallel(lambda run: Progress(*run).finish(False), runs)
+    groups = collections.defaultdict(list)
+    states: dict[int, LoopState] = {}
+    for index, run in enumerate(runs):  # those with the same static settings run in lockstep
+        groups[jax.tree.structure(run.algorithm)].append(index)
+    for members in groups.values():
+        chosen = [runs[index] for index in np.resize(members, batch.padded(len(members), mesh))]
+        rows = [(jax.random.key_data(run.key), run.evaluator.problem.spec, run.algorithm) for run in chosen]
+        stacked = _in_lockstep(chosen[0].evaluator, jax.tree.map(lambda *xs: np.stack(xs), *rows), mesh)
+        states |= {index: jax.tree.map(lambda x, row=row: x[row], stacked) for row, index in enumerate(members)}
+    return [states[index] for index in range(len(runs))]
 
 
-@functools.cache
-def _compiled(mesh: Any) -> Any:
-    def share(policy: Policy, rows: Any) -> LoopState:
-        def one(row: Any) -> LoopState:
-            key, problem, config = row
-            return loop.run(jax.random.wrap_key_data(key), problem, policy, config)[0]
+@compiler.program("mesh")
+def _in_lockstep(evaluator: Evaluator, rows: PyTree, mesh: Mesh | None) -> LoopState:
+    def one(evaluator: Evaluator, row: PyTree) -> LoopState:
+        (key, spec, algorithm), problem = row, evaluator.problem
+        problem = Problem.tree_unflatten(problem.system, (problem.box, spec))
+        return loop.run(jax.random.wrap_key_data(key), problem, evaluator.policy, algorithm)[0]
 
-        return jax.lax.map(one, rows) if jax.default_backend() == "cpu" else jax.vmap(one)(rows)
-
+    share = jax.vmap(one, (None, 0))
     if mesh is None:
-        return compiler.jit(share)
+        return share(evaluator, rows)
     whole, split = PartitionSpec(), PartitionSpec(mesh.axis_names)
-    sharded = jax.shard_map(share, mesh=mesh, in_specs=(whole, split), out_specs=split, check_vma=False)
-    return jax.jit(sharded, out_shardings=NamedSharding(mesh, whole), compiler_options=compiler.options())
+    states = jax.shard_map(share, mesh=mesh, in_specs=(whole, split), out_specs=split, check_vma=False)(evaluator, rows)
+    return jax.lax.with_sharding_constraint(states, NamedSharding(mesh, whole))

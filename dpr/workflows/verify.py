@@ -4,24 +4,30 @@ import dataclasses
 import enum
 import numbers
 import time
-from typing import Any
+from typing import NamedTuple
 
+import jax
 import numpy as np
 
-from dpr import batch
 from dpr.errors import InputError
+from dpr.evaluate.evaluator import Evaluator
 from dpr.evaluate.single import as_key
-from dpr.evaluate.snapshot import as_policy, freeze
+from dpr.evaluate.snapshot import PolicyLike, as_policy, thawed
+from dpr.garbage import seldom_collected
 from dpr.policy.policy import Policy
 from dpr.problem import Problem
+from dpr.types import Seed
 from dpr.verification.cells import Cells
 from dpr.verification.sampling import failure_bound
-from dpr.workflows import checks, runs
-from dpr.workflows.falsify import falsify
-from dpr.workflows.prove import Proof, prove
-from dpr.workflows.runs import Counterexample
+from dpr.workflows import checks, host, runs
+from dpr.workflows.falsify import Search
+from dpr.workflows.prove import Proof, bounder, prove
+from dpr.workflows.runs import Counterexample, Runner
 
+CONFIDENCE = 0.99
 _MAX_REPLAYS = 4  # of the failing runs in one batch: a verdict needs only one to fail again
+_QUICK_OPERATIONS = 300  # in a rollout; the prover compiles one this small in about the time that a search takes
+_QUICK_CELLS = 2048  # undecided ones, after which a proof is no longer a quick one
 
 
 class VerdictStatus(enum.StrEnum):
@@ -64,73 +70,120 @@ class Verdict:
         )
 
 
+class Attempt(NamedTuple):
+    """What the search and the prover found."""
+
+    proof: Proof
+    replays: runs.Replays
+    inert: tuple[str, ...]
+
+
+@seldom_collected()
 def verify(
-    key: Any,
+    key: Seed,
     problem: Problem,
-    policy: Any = None,
+    policy: PolicyLike = None,
     timeout: float = 120.0,
     *,
-    confidence: float = 0.99,
+    confidence: float = CONFIDENCE,
     samples: int | None = None,
     search: bool = True,
     cells: Cells | None = None,
     progress: bool | None = None,
 ) -> Verdict:
-    """Try to falsify the specification, then to prove it for every point of the box within `timeout` seconds.
+    """Prove the specification for every point of the box, or find a counterexample, or say that neither was done.
 
-    `samples` fresh uniform runs give `failure_bound`. `cells` from an earlier proof are bounded again, not
-    trusted. `search=False` leaves the status to the prover alone, which then never looks for a counterexample.
+    Args:
+        key: A seed or a JAX key.
+        problem: The simulator, the box and the rule.
+        policy: A `Policy`, a file's path, a Flax module, a function of the observation, or None.
+        timeout: The seconds after which the prover stops. Compiling counts, but cannot be cut short.
+        confidence: That of the bound on the failure rate.
+        samples: The number of fresh uniform runs from which that bound comes. The default is a second's worth.
+        search: False leaves the status to the prover alone, which then never looks for a counterexample.
+        cells: Those of an earlier proof, to start from. They are bounded again, not trusted.
+        progress: Whether to show a progress bar. By default it shows on a terminal and in a notebook.
+
+    Returns:
+        A `Verdict`, whose `status` is "proved", "falsified" or "unknown".
+
+    Example:
+        >>> import dpr
+        >>> str(verify(0, *dpr.tasks.load("cruise")).status)
+        'falsified'
     """
     started = time.monotonic()
     checks.positive("timeout", timeout, numbers.Real)
     checks.num_rollouts("samples", samples, problem)
-    key, given = as_key(key), (problem, as_policy(policy))
-    problem, policy = frozen = freeze(*given)
+    key, policy = as_key(key), as_policy(policy)
+    runner = Runner(Evaluator.of(problem, policy))
     if not 0 < confidence < 1:
         raise InputError(f"confidence must be between 0 and 1, not {confidence!r}")
     if cells is not None and np.shape(cells.low)[1:] != (problem.box.dim,):
         raise InputError(f"the cells do not have the box's {problem.box.dim} coordinate(s)")
-    rng, cost = runs.generator(key, "verify"), batch.cost(problem, policy)
-    samples = cost.affordable(min(1, timeout / 8), 256, 2**17) if samples is None else samples
-    fresh = runs.sample(rng, problem, policy, samples, cost.chunk)
-    replays = runs.Replays()
-    inert: tuple[str, ...] = ()
-
-    def confirm(seen: runs.Runs) -> Counterexample | None:
-        nonlocal replays
-        if search and not replays.confirmed:
-            replays = replays.merged(runs.replays(problem, policy, seen, _MAX_REPLAYS))
-        return replays.confirmed[0] if replays.confirmed else None
-
-    def refute(cells: Cells) -> Counterexample | None:
-        return confirm(runs.within(rng, problem, policy, cells, cost.chunk)) if search else None
-
+    frozen, samples = runner.evaluator.policy, samples or runner.cost.affordable(min(1, timeout / 8), 256, 2**17)
+    fresh = runner.sample(host.generator(key, "verify"), frozen, samples)
     if search:
-        budget = cost.affordable(min(1, timeout / 8), 256, min(2**16, checks.most_rollouts(problem)))
-        found = falsify(int(rng.integers(2**31)), problem, policy, budget, progress=progress)
-        inert, replays = found.inert, runs.Replays(found.counterexamples, found.unconfirmed, found.trace)
-    if (example := confirm(fresh)) is None:
-        proof = prove(problem, policy, timeout - (time.monotonic() - started), refute, cells, progress)
+        found = attempt(key, runner, frozen, timeout, progress, cells, fresh, started)
     else:
-        proof = Proof.of_nothing(problem.box.dim, "", example)
-    verdict = conclude(problem, policy, proof, fresh, confidence, inert, replays)
-    return dataclasses.replace(verdict, problem=given[0], policy=frozen.thawed(given[1]), judged=verdict)
+        proof = prove(runner.problem, frozen, started + timeout - time.monotonic(), lambda _: False, cells, progress)
+        found = Attempt(proof, runs.Replays(), ())
+    verdict = conclude(runner.problem, frozen, found, fresh, confidence)
+    return dataclasses.replace(verdict, problem=problem, policy=thawed(frozen, policy), judged=verdict)
+
+
+def compile_if_quick(evaluator: Evaluator) -> None:
+    """Compile the prover ahead of need, unless that takes so long that it would be a pity to find it needless."""
+    if evaluator.cost.operations <= _QUICK_OPERATIONS:
+        bounder(evaluator.problem, evaluator.policy)
+
+
+def attempt(
+    key: jax.Array,
+    runner: Runner,
+    policy: Policy | None,
+    timeout: float,
+    progress: bool | None,
+    cells: Cells | None = None,
+    fresh: runs.Runs | None = None,
+    started: float | None = None,
+) -> Attempt:
+    """Search and prove, until there is a counterexample or a proof. `fresh` are runs that have been made already.
+
+    A proof of the run as it executes makes the search needless, so a proof that may be quick goes first.
+    """
+    problem, deadline = runner.problem, (started or time.monotonic()) + timeout
+    budget = runner.cost.affordable(min(1, timeout / 8), 256, min(2**16, checks.most_rollouts(problem)))
+    rng, search, num_undecided = host.generator(key, "refute"), Search(key, runner, policy, budget), 0
+
+    def is_refuted(seen: runs.Runs | None) -> bool:
+        if seen is not None and not search.replays.confirmed:
+            search.replays = search.replays.merged(runner.replays(policy, seen, _MAX_REPLAYS))
+        if runner.cost.operations > _QUICK_OPERATIONS or num_undecided > _QUICK_CELLS:
+            search.finish(progress)
+        return bool(search.replays.confirmed)
+
+    def refute(cells: Cells) -> bool:
+        nonlocal num_undecided
+        num_undecided += len(cells.low)
+        return is_refuted(runner.within(rng, policy, cells))
+
+    proof = Proof.of_nothing(problem.box.dim, "")
+    if not is_refuted(fresh) and not refute(proof.undecided):
+        proof = prove(problem, policy, deadline - time.monotonic(), refute, cells, progress)
+        if len(proof.undecided.low):
+            search.finish(progress)
+    return Attempt(proof, search.replays, search.inert)
 
 
 def conclude(
-    problem: Problem,
-    policy: Policy | None,
-    proof: Proof,
-    fresh: runs.Runs,
-    confidence: float,
-    inert: tuple[str, ...],
-    replays: runs.Replays,
+    problem: Problem, policy: Policy | None, found: Attempt, fresh: runs.Runs, confidence: float = CONFIDENCE
 ) -> Verdict:
-    """The verdict from an attempt at a proof, independent uniform runs, and the failing runs that were replayed."""
-    failures, samples = int((fresh.score < 0).sum()), len(fresh.score)
+    """The verdict from an attempt at a proof, and from independent uniform runs."""
+    failures, samples, (proof, replays, inert) = int((fresh.score < 0).sum()), len(fresh.score), found
     example = next(iter(replays.confirmed), None)
     if problem.is_for_all_time and proof.proved.volume:  # a cell that is safe up to the horizon is not proved
-        proof = Proof.of_nothing(problem.box.dim, _beyond_horizon(problem, proof), example)
+        proof = Proof.of_nothing(problem.box.dim, _beyond_horizon(problem, proof))
     if example is not None:
         assert replays.trace is not None
         status, reason = VerdictStatus.FALSIFIED, "; ".join(runs.explain(problem, replays.trace))
@@ -143,7 +196,7 @@ def conclude(
     return Verdict(
         status=status,
         claim=_claim(problem),
-        lower_bound=runs.shown(np.float64(proof.lower_bound)) if status == VerdictStatus.PROVED else -np.inf,
+        lower_bound=runs.shown(np.array(proof.lower_bound)) if status == VerdictStatus.PROVED else -np.inf,
         proved_volume=proof.proved.volume,
         failure_bound=failure_bound(failures, samples, confidence),
         confidence=confidence,

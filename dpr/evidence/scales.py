@@ -1,12 +1,16 @@
 """The problem's own units, measured on runs of the original policy, so that users tune nothing."""
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 
+from dpr.types import Action, Array, Observation, PyTree
+
 
 class Moments(NamedTuple):
+    """The mean and the standard deviation of each entry of a vector."""
+
     mean: jax.Array
     spread: jax.Array
 
@@ -15,6 +19,8 @@ class Moments(NamedTuple):
 
 
 class Scales(NamedTuple):
+    """F features and C clauses."""
+
     features: Moments  # [F] of the observation and the action
     raw: jax.Array  # the spread of each raw output of the policy
     score: jax.Array  # [C] the typical robustness of a run that satisfies each clause
@@ -42,7 +48,7 @@ def score_units(scores: jax.Array) -> jax.Array:
     return jnp.where(is_positive.mean(0) > 0.02, median[0], size)
 
 
-def shortfall(scores: jax.Array, targets: jax.Array, units: jax.Array, depths: jax.Array | None = None) -> jax.Array:
+def shortfall(scores: Array, targets: Array, units: jax.Array, depths: jax.Array | None = None) -> jax.Array:
     """How bad one run is: 0 if every clause [C] reaches its target, and above 1 if one with a target fails.
 
     It grows with the logarithm of the gap, so that a wild run does not outweigh all others. `depths` are
@@ -53,5 +59,27 @@ def shortfall(scores: jax.Array, targets: jax.Array, units: jax.Array, depths: j
     return jnp.log1p(jnp.clip(jnp.minimum(gaps, 1e4 * units) / units, 0)).sum() + (is_short & (scores < 0)).any()
 
 
-def flatten(tree: Any) -> jax.Array:
+def flatten(tree: PyTree) -> jax.Array:
     return jnp.concatenate([jnp.ravel(leaf).astype(float) for leaf in jax.tree.leaves(tree)])
+
+
+def is_categorical(raw: jax.Array, action: Action) -> bool:
+    """Whether the raw outputs are logits. Both arguments have the same leading axes."""
+    return not jnp.issubdtype(action.dtype, jnp.inexact) and raw.size > action.size
+
+
+def logit_scale(logits: jax.Array, mask: jax.Array) -> jax.Array:
+    """The unit of the temperature, shaped as one decision's logits, from those [M, ...] that `mask` [M] marks.
+
+    Each of several branches has its own, which includes the lead of its usual choice. Otherwise a branch that
+    is sure of itself would never try another choice, while the rest do all the exploring.
+    """
+    mean, spread = moments(logits - logits.mean(-1, keepdims=True), mask)
+    if spread.size == spread.shape[-1]:
+        return jnp.full_like(spread, spread.mean())
+    return jnp.broadcast_to(root((mean**2 + spread**2).mean(-1, keepdims=True)), spread.shape)
+
+
+def features(obs: Observation, action: jax.Array, num_choices: int) -> jax.Array:
+    """What the learned reward sees of one decision. `num_choices` is 0 for a continuous action."""
+    return flatten((obs, jax.nn.one_hot(action, num_choices) if num_choices else action))

@@ -3,8 +3,10 @@
 import jax
 import jax.numpy as jnp
 
+from dpr.types import Array
 
-def diverse(points: jax.Array, scores: jax.Array, count: int) -> jax.Array:
+
+def diverse(points: Array, scores: jax.Array, count: int) -> jax.Array:
     """Indices of `count` points: the worst, then each time the violation farthest from all those chosen.
 
     When no distinct violation is left, the lowest remaining scores follow.

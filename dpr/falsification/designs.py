@@ -9,6 +9,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from dpr.types import PyTree
+
 
 class DesignState(NamedTuple):
     is_free: jax.Array  # [D]
@@ -36,7 +38,13 @@ class _Design:
 
 @dataclasses.dataclass(frozen=True)
 class Uniform(_Design):
-    """Independent uniform points."""
+    """Independent uniform points.
+
+    Example:
+        >>> method, key = Uniform(), jax.random.key(0)
+        >>> method.ask(key, method.init(key, jnp.ones(3, bool), 1), 4)[1].shape
+        (4, 3)
+    """
 
     def points(self, key: jax.Array, state: DesignState, indices: jax.Array) -> jax.Array:
         return jax.random.uniform(key, (len(indices), len(state.offset)))
@@ -44,7 +52,13 @@ class Uniform(_Design):
 
 @dataclasses.dataclass(frozen=True)
 class Halton(_Design):
-    """The Halton sequence, with permuted digits and a random shift, so that each point is uniform."""
+    """The Halton sequence, with permuted digits and a random shift, so that each point is uniform.
+
+    Example:
+        >>> method, key = Halton(), jax.random.key(0)
+        >>> method.ask(key, method.init(key, jnp.ones(3, bool), 1), 4)[1].shape
+        (4, 3)
+    """
 
     def points(self, key: jax.Array, state: DesignState, indices: jax.Array) -> jax.Array:
         primes = (n for n in itertools.count(2) if all(n % k for k in range(2, math.isqrt(n) + 1)))
@@ -53,19 +67,26 @@ class Halton(_Design):
         rank = jnp.maximum(jnp.cumsum(state.is_free) - 1, 0)  # free coordinates get the smallest bases
         base, multiplier = jnp.asarray(bases)[rank][None], jnp.asarray(multipliers)[rank][None]
 
-        def add_digit(_: int, carry: tuple[jax.Array, ...]) -> tuple[jax.Array, ...]:
+        def add_digit(carry: PyTree) -> PyTree:
             rest, weight, total = carry
             digit = jax.lax.rem(jax.lax.rem(rest, base) * multiplier, base)
             return jax.lax.div(rest, base), weight / base, total + digit * weight / base
 
         rest = jnp.broadcast_to(indices[:, None].astype(jnp.int32), (len(indices), len(bases)))
-        total = jax.lax.fori_loop(0, 24, add_digit, (rest, jnp.ones(base.shape), jnp.zeros(rest.shape)))[2]
+        start = (rest, jnp.ones(base.shape), jnp.zeros(rest.shape))
+        total = jax.lax.while_loop(lambda carry: carry[0].any(), add_digit, start)[2]
         return (total + state.offset[None]) % 1
 
 
 @dataclasses.dataclass(frozen=True)
 class Corners(_Design):
-    """Random corners of the box. None comes twice until all have come, for up to 20 free coordinates."""
+    """Random corners of the box. None comes twice until all have come, for up to 20 free coordinates.
+
+    Example:
+        >>> method, key = Corners(), jax.random.key(0)
+        >>> method.ask(key, method.init(key, jnp.ones(3, bool), 1), 4)[1].shape
+        (4, 3)
+    """
 
     def points(self, key: jax.Array, state: DesignState, indices: jax.Array) -> jax.Array:
         rank = jnp.maximum(jnp.cumsum(state.is_free) - 1, 0)[None]
@@ -80,15 +101,43 @@ class Pulses(_Design):
     """Each array of the box rests at one of its bounds, but for a few entries, which are uniform.
 
     A disturbance of many pieces averages out under uniform or corner sampling. Failures often need it sustained.
+
+    Attributes:
+        sizes: The number of coordinates in each array of the box, in order.
+
+    Example:
+        >>> method, key = Pulses((3,)), jax.random.key(0)
+        >>> method.ask(key, method.init(key, jnp.ones(3, bool), 1), 4)[1].shape
+        (4, 3)
     """
 
-    sizes: tuple[int, ...]  # of the arrays, in order
+    sizes: tuple[int, ...]
 
     def points(self, key: jax.Array, state: DesignState, indices: jax.Array) -> jax.Array:
         owner = np.repeat(np.arange(len(self.sizes)), self.sizes)
         value, chance, side, density = jax.random.uniform(key, (4, len(indices), len(owner)))
         is_moved = chance < np.array(self.sizes, np.float32)[owner][None] ** -density[:, owner] / 2
         return jnp.where(is_moved, value, side[:, owner] < 0.5)
+
+
+@dataclasses.dataclass(frozen=True)
+class Screen(_Design):
+    """The Halton sequence, with corners and pulses in place of some of its blocks."""
+
+    block: int  # points; every other block has corners, until they run out
+    num_corners: int
+    pulses: Pulses | None
+    pulse_period: int  # the last of each so many blocks has pulses
+
+    def points(self, key: jax.Array, state: DesignState, indices: jax.Array) -> jax.Array:
+        corner_key, pulse_key = jax.random.split(key)
+        points, blocks = Halton().points(key, state, indices), indices // self.block
+        if self.pulses is not None:
+            is_pulse = (blocks + 1) % self.pulse_period == 0
+            points = jnp.where(is_pulse[:, None], self.pulses.points(pulse_key, state, indices), points)
+        corners = indices - blocks // 2 * self.block
+        is_corner = (blocks % 2 == 0) & (corners < jnp.minimum(1 << state.is_free.sum().clip(max=30), self.num_corners))
+        return jnp.where(is_corner[:, None], Corners().points(corner_key, state, corners), points)
 
 
 class CrossEntropyState(NamedTuple):
@@ -101,7 +150,18 @@ class CrossEntropyState(NamedTuple):
 
 @dataclasses.dataclass(frozen=True)
 class CrossEntropy:
-    """A clipped Gaussian, refitted to the worst runs of each generation."""
+    """A clipped Gaussian, refitted to the worst runs of each generation.
+
+    Attributes:
+        population: The number of runs in a generation.
+        elites: How many of them the Gaussian is fitted to.
+        smoothing: The share of the way that it moves towards that fit.
+
+    Example:
+        >>> method, key = CrossEntropy(), jax.random.key(0)
+        >>> method.ask(key, method.init(key, jnp.ones(3, bool), 1), 4)[1].shape
+        (4, 3)
+    """
 
     population: int = 48
     elites: int = 8
