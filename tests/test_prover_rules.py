@@ -88,6 +88,7 @@ CLOSE = {
 REWRITTEN = {  # XLA computes something else than what is written
     "constants of a sum": (lambda x: (x + 1e8) - 1e8, 1, 1),
     "a long sum": (lambda x: (x - 1e8) + 3 + 3 + 3 + 3 + 3 + 3 + 3 + 3 + 3 + 3 + 3 + 3, 1e8, 1e8),
+    "the largest constant last": (lambda x: ((x - -4.434) + 0.7) + 16777216.0, 5, 5),
     "through an idle clip": (lambda x: jnp.maximum(x - 1e8, -jnp.inf) + 3, 1e8, 1e8),
     "through a factor of 1": (lambda x: (x - 1e8) * 1.0 + 3, 1e8, 1e8),
     "constants that overflow": (lambda x: x * 1e30 * 1e30, 1e-35, 1e-34),

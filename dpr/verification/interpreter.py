@@ -24,19 +24,29 @@ from dpr.verification.values import RANDOM, Opaque, Value, admit, choose, first_
 
 # XLA fuses a chain of rules into one kernel, which for some hundreds of them takes minutes to run.
 _LONGEST_CHAIN = 64
+_SUMS = ("add", "add_any", "sub")
+_END_A_SUM = (
+    "dot_general",
+    "conv_general_dilated",
+    "sin",
+    "cos",
+    "tanh",
+    "logistic",
+)  # XLA regroups nothing across them
 
 
 class Operation:
     """An equation as a function of values. Equal operations on equal types compare equal, so a rule is traced once."""
 
-    def __init__(self, eqn: Equation, args: Sequence[Value]) -> None:
+    def __init__(self, eqn: Equation, args: Sequence[Value], num_constants: int = 0) -> None:
         self.eqn, self.name, self.rule = eqn, eqn.primitive.name, RULES[eqn.primitive.name]
+        self.extra_roundings = max(num_constants - 2, 0)  # of a sum with that many constants, which XLA may reorder
         self.exponent = None  # of a power, if it is a constant; a negative base is then allowed too
         if self.name == "pow" and is_concrete(y := args[1]) and np.ndim(y) == 0 and abs(float(y)) <= 1024:
             self.exponent = float(y)
         types = tuple((var.aval.shape, var.aval.dtype) for var in eqn.invars)
         params = tuple((key, value) for key, value in eqn.params.items() if key != "weak_type")
-        self.key = (self.name, params, types, self.exponent)
+        self.key = (self.name, params, types, self.exponent, self.extra_roundings)
 
     def __hash__(self) -> int:
         return hash((self.name, self.key[2:]))
@@ -80,6 +90,8 @@ def _apply(operation: Operation, is_same: bool, *args: Operand) -> list[Form]:
     results = [results] if isinstance(results, Form) else list(results)
     if operation.rule.kind == "moves":
         return results
+    if operation.extra_roundings:
+        results = [rounding.reordered(results[0], operation.extra_roundings, result_type(eqn))]
     return [affine.as_result(x, var.aval) for x, var in zip(results, eqn.outvars, strict=True)]
 
 
@@ -90,6 +102,12 @@ class Entry(NamedTuple):
     operation: Callable[..., Sequence[Value]]
     args: list[Value]
     results: Sequence[Value]
+
+
+def _as_addend(args: Sequence[Value], side: int) -> frozenset[Hashable]:
+    """A name for one operand of a sum if it depends on no symbol, and otherwise none."""
+    is_constant = not isinstance(operand := args[side], Form) or len(operand.rows) == 1
+    return frozenset([(*map(id, args), side)] if is_constant else [])
 
 
 @jax.jit
@@ -112,6 +130,7 @@ class Interpreter:
     tape: dict[Hashable, Entry] = dataclasses.field(default_factory=dict)
     _constants: dict[Hashable, Value] = dataclasses.field(default_factory=dict)
     _depths: dict[Form, int] = dataclasses.field(default_factory=dict)
+    _addends: dict[Form, frozenset[Hashable]] = dataclasses.field(default_factory=dict)  # constants added into a value
 
     def __call__(self, closed: core.ClosedJaxpr, *args: Value) -> list[Value]:
         if reason := primitives.effect(closed.jaxpr):
@@ -159,11 +178,17 @@ class Interpreter:
         args = [np.zeros(a.shape, a.dtype) if 0 in a.shape else x for a, x in zip(avals, args, strict=True)]
         if (result := self._shortcut(eqn, args)) is not None:
             return [result]
-        operation = Operation(eqn, args)
+        addends = [self._addends.get(arg, frozenset()) if isinstance(arg, Form) else frozenset() for arg in args]
+        if is_sum := name in _SUMS and is_float(result_type(eqn)):
+            addends = [own or _as_addend(args, side) for side, own in enumerate(addends)]
+        joined = frozenset().union(*addends)
+        operation = Operation(eqn, args, len(joined) if is_sum and all(addends) else 0)
         key = (operation, *map(id, args))
         if key not in self.tape:  # a plant often computes the same sine or cosine several times
             layer = self.names_errors and name == "dot_general" and self._layer(operation, args)
             self.tape[key] = Entry(eqn, operation, args, self._cut_chain(args, [layer] if layer else operation(*args)))
+            if name not in _END_A_SUM:
+                self._addends.update({x: joined for x in self.tape[key].results if isinstance(x, Form)})
         return self.tape[key].results
 
     def _cut_chain(self, args: list[Value], results: Sequence[Value]) -> Sequence[Value]:

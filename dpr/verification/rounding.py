@@ -9,7 +9,8 @@ A radius is independent at each use, so it also covers an expression that is com
 XLA also regroups what was written, whenever it sees constants or divisors in it. Any value may be a constant.
 - (x + a) + b becomes x + (a + b). The error is then relative to the *mass*, |x| + |a| + |b|, so every sum adds
   2u times its mass to the radius. The limits widen only if an operand is itself a sum, which `Form.terms` records.
-  Terms that all have one sign keep that sign.
+  Terms that all have one sign keep that sign. With n constants, n > 2, each may be added to the largest in turn, so
+  the sum that joins them adds (n - 2)u times its mass besides.
 - (x · a) · b becomes x · (a · b), and x / a / b becomes x / (a · b). The relative error is the same, but a part of
   the product may overflow or be flushed to 0. The *growth*, the product of all factors above 1, bounds both.
 - n terms of a reduction or a matrix product are added in any order, for an error of (1 + u)ⁿ - 1 times the mass.
@@ -115,6 +116,13 @@ def add(x: Operand, y: Operand, dtype: DType) -> Form:
         growth = jnp.where(jnp.minimum(a.growth, b.growth) > 0, a.growth + b.growth, 0)
         result = unknown_unless(result, growth * flush_limit(dtype) < 1)
     return _with_error(result, share, limits).replace(terms=terms, growth=growth)
+
+
+def reordered(total: Form, count: int, dtype: DType) -> Form:
+    """Widen a sum by `count` more roundings at the size of its mass."""
+    error = accumulated(dtype, count) * total.size
+    limits = total.limits and _to_grid((total.limits[0] - error, total.limits[1] + error), dtype)
+    return total.replace(radius=total.radius + error, limits=limits, mass=total.size + error)
 
 
 def growth_of(form: Form) -> jax.Array:
