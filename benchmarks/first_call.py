@@ -13,7 +13,7 @@ import tempfile
 import time
 from pathlib import Path
 
-TURNS = int(os.environ.get("TURNS", 3))
+TURNS = 3
 README = (Path(__file__).parent.parent / "README.md").read_text(encoding="utf-8")
 COMMANDS = {
     "the README's example": ["-c", re.findall(r"```python\n(.*?)```", README, re.DOTALL)[0]],
