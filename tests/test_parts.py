@@ -43,7 +43,7 @@ def test_the_manuals_parts_repair_under_jit_and_vmap():
         best = policy.with_params(jax.tree.map(lambda x, row=row: x[row], states.best.params))
         assert dpr.Status.of(states.status[row]) == "repaired" and toys.cart_peak(best, *GRID).max() <= 1
         searches, repairs = history.is_accepted[row].sum() + 1, states.round[row] - 1
-        assert states.num_rollouts[row] == 256 + 2048 * searches + (16 * 128 + 384) * repairs
+        assert states.num_rollouts[row] == 256 + 2048 * searches + (16 * 256 + 512) * repairs
         assert states.accept[row] == repairs + 1 - searches
 
 
