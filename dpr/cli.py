@@ -20,7 +20,6 @@ from dpr.errors import InputError, InstallError, one_line
 from dpr.garbage import seldom_collected
 
 CLEAN, VIOLATED, BAD_INPUT, FAILED, INTERRUPTED = 0, 1, 2, 3, 130
-_LOG_LEVEL = "TF_CPP_MIN_LOG_LEVEL"
 
 
 @click.group(context_settings={"help_option_names": ["-h", "--help"], "show_default": True})
@@ -33,11 +32,6 @@ def cli() -> None:
 
     Exit codes: 0 no violation found, 1 violation, 2 bad input, 3 any other failure.
     """
-    from importlib import metadata
-
-    # Each time that jaxlib 0.10.1 reads its compilation cache, it logs a page of false errors about the CPU's features.
-    if metadata.version("jaxlib") == "0.10.1" and os.environ.get(_LOG_LEVEL, "1") == "1":  # 1 is JAX's own default
-        os.environ[_LOG_LEVEL] = "3"
 
 
 def _shared(command: Callable[..., int]) -> Callable[..., int]:

@@ -4,7 +4,7 @@ import dataclasses
 import math
 import numbers
 from collections.abc import Callable, Iterator
-from typing import Any, Self, TypeVar
+from typing import Any, Self
 
 import jax
 import jax.numpy as jnp
@@ -23,7 +23,6 @@ from dpr.types import Scalar
 ROLES = ("search", "repair", "accept")
 MAX_BUDGET = 10**9  # rollouts are counted in 32 bits
 
-Part = TypeVar("Part")
 Setting = Any  # a number, a name, a module or a part: whatever the field holds
 
 
@@ -83,7 +82,7 @@ class Composition:
     def checked(self) -> Self:
         """With its traced settings as floats of one type, so that 0 and 0.0 compile alike. They have to be concrete."""
 
-        def convert(owner: Part) -> Part:
+        def convert[Part](owner: Part) -> Part:
             rates = [field for other, field in self._fields() if other is owner and "above_zero" in field.metadata]
             return _replace(owner, {field.name: _as_rate(field, getattr(owner, field.name)) for field in rates})
 

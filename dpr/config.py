@@ -1,7 +1,7 @@
 """The settings of the default refinement, all in one place."""
 
 import dataclasses
-from typing import Literal, TypeAlias
+from typing import Literal
 
 import flax.linen as nn
 import jax
@@ -88,7 +88,7 @@ class Config:
         return dataclasses.replace(self, **changes)
 
 
-Settings: TypeAlias = Config | Composition | None
+type Settings = Config | Composition | None
 
 
 def compose(config: Settings, demonstrations: Demonstrations | None = None) -> Composition:

@@ -1,13 +1,12 @@
-"""Keeping XLA from four rewrites that give wrong values in a supported release.
+"""Keeping XLA from three rewrites that give wrong values.
 
 - It writes `x.at[1:].set(x[:-1])`, the usual delay line, in place, and reads what it has just overwritten
   (XLA issue 49176).
 - It merges two dynamic slices, as in `jnp.roll(x, n)[i]`, and forgets to clamp an index (XLA issue 49121). An update
   that may be dropped, and a lookup of one place, become such slices.
 - It takes an integer's square or absolute value to be positive, even where that has wrapped around.
-- It gives 1 for `2.0 ** n` over a float16 array, where `n` has been cast from integers. dpr takes it in float32.
 
-The first three need one operation to feed another directly, so dpr puts a copy between them that XLA cannot see
+All three need one operation to feed another directly, so dpr puts a copy between them that XLA cannot see
 through. `jnp.copy` and `lax.optimization_barrier` would be removed too early.
 
 XLA also computes a value anew for each of its readers, and does not always round it alike. `in_memory` prevents that.
@@ -35,10 +34,6 @@ def guarded(eqns: list[core.JaxprEqn]) -> list[core.JaxprEqn]:
     for eqn in eqns:
         if eqn.primitive.name == "optimization_barrier":
             result += [_copy(eqn, *pair, in_memory) for pair in zip(eqn.invars, eqn.outvars, strict=True)]
-        elif eqn.primitive.name == "pow" and getattr(eqn.outvars[0].aval, "dtype", None) == jnp.float16:
-            with jax.disable_jit(False):
-                (call,) = jax.make_jaxpr(_power_in_float32)(*(var.aval for var in eqn.invars)).eqns
-            result.append(eqn.replace(primitive=call.primitive, params=call.params))
         elif _needs_own_array(eqn, computed) and id(eqn.invars[0]) not in copied:
             copy = core.Var(eqn.invars[0].aval)
             result += [_copy(eqn, eqn.invars[0], copy), eqn.replace(invars=[copy, *eqn.invars[1:]])]
@@ -82,11 +77,6 @@ def _may_wrap_to_negative(eqn: Any) -> bool:
     )
 
 
-@jax.jit
-def _power_in_float32(base: jax.Array, exponent: jax.Array) -> jax.Array:
-    return jax.lax.pow(base.astype(jnp.float32), exponent.astype(jnp.float32)).astype(jnp.float16)
-
-
 def _opaque_identity(x: jax.Array) -> jax.Array:
     if jnp.issubdtype(x.dtype, jnp.floating):
         return jax.lax.reduce_precision(x, jnp.finfo(x.dtype).nexp, jnp.finfo(x.dtype).nmant)
@@ -95,18 +85,6 @@ def _opaque_identity(x: jax.Array) -> jax.Array:
     if jnp.issubdtype(x.dtype, jnp.integer):
         return ~(-x) + 1
     return _opaque_identity(x.astype(jnp.int8)) != 0 if x.dtype == bool else x
-
-
-def _computed_once(x: jax.Array) -> jax.Array:
-    """The same value, behind a barrier. JAX 0.10 drops barriers before it fuses, but it never repeats a division."""
-    if jax.__version_info__ >= (0, 11) or jnp.issubdtype(x.dtype, jax.dtypes.extended):
-        return jax.lax.optimization_barrier(x)
-    if jnp.issubdtype(x.dtype, jnp.complexfloating):
-        return jax.lax.complex(_computed_once(x.real), _computed_once(x.imag))
-    if x.dtype == bool:
-        return _computed_once(x.astype(jnp.int8)) != 0
-    one = jnp.where((x == 0) & (x == 1), 2, 1).astype(x.dtype)  # XLA cannot see that this is 1; LLVM, later, can
-    return jax.lax.optimization_barrier(jax.lax.div(x, one))
 
 
 def _define_identity(primitive: core.Primitive, lowered: Callable[[jax.Array], jax.Array]) -> None:
@@ -118,4 +96,4 @@ def _define_identity(primitive: core.Primitive, lowered: Callable[[jax.Array], j
 
 
 _define_identity(distinct_copy, _opaque_identity)
-_define_identity(in_memory, _computed_once)
+_define_identity(in_memory, jax.lax.optimization_barrier)

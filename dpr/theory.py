@@ -59,7 +59,7 @@ class Quantity(NamedTuple):
     meaning: str
 
 
-Figures = dict[str, Quantity]
+type Figures = dict[str, Quantity]
 
 
 class Sample(NamedTuple):

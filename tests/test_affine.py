@@ -126,9 +126,8 @@ def test_the_programs_cover_every_rule_that_rounds():
         }
 
     used = set().union(*(names(jax.make_jaxpr(f)(jnp.zeros(3)).jaxpr) for f in PROGRAMS.values()))
-    newer = {"log2", "one_minus_square"} if jax.__version_info__ < (0, 11) else set()
     on_floats = {name for name, rule in primitives.RULES.items() if rule.kind == "rounds"}
-    assert on_floats - used <= {"add_any", *newer}
+    assert on_floats - used <= {"add_any"}
 
 
 @pytest.mark.slow

@@ -9,7 +9,7 @@ import contextvars
 import functools
 import types
 from collections.abc import Callable, Iterator
-from typing import Any, TypeVar
+from typing import Any
 
 import jax
 import jaxlib
@@ -18,8 +18,6 @@ from jax.extend import core
 
 from dpr.errors import InstallError
 from dpr.types import PyTree
-
-Result = TypeVar("Result")
 
 _FAULTY = ("0.10.2", "0.11.0")  # jax issues 39103 and 39257; pyproject.toml excludes them too
 BRIEF_SECONDS = 0.02  # a program that runs for less than this is not worth the time that optimising it takes
@@ -34,20 +32,19 @@ def check_version() -> None:
         if package.__version__ in _FAULTY:
             raise InstallError(
                 f"{package.__name__} {package.__version__} miscompiles some matrix products, so a verdict could be "
-                'wrong. Install another release: pip install "jax>=0.10.1,!=0.10.2,!=0.11.0,<0.12"'
+                'wrong. Install another release: pip install "jax>=0.11.2,<0.12"'
             )
 
 
 def options(is_brief: bool = False) -> dict[str, Any]:
-    """On a CPU: use its widest vectors, and JAX 0.10's older code generator, which compiles a third faster.
+    """XLA's options. On a CPU, it is to use the widest vectors.
 
     LLVM's first level of optimisation gives kernels as fast as its third, and compiles a third faster. A brief program
     goes without any. It then compiles in half that time, and runs several times more slowly.
     """
     if jax.default_backend() != "cpu":
         return {}
-    older = {"xla_cpu_use_fusion_emitters": False} if jax.__version_info__ < (0, 11) else {}
-    return {"xla_cpu_prefer_vector_width": 512, "xla_backend_optimization_level": 0 if is_brief else 1, **older}
+    return {"xla_cpu_prefer_vector_width": 512, "xla_backend_optimization_level": 0 if is_brief else 1}
 
 
 def is_on_host() -> bool:
@@ -60,7 +57,7 @@ def numpy() -> types.ModuleType:
     return np if is_on_host() else jax.numpy
 
 
-def program(*static: str, is_brief: bool = False) -> Callable[[Callable[..., Result]], Callable[..., Result]]:
+def program[Result](*static: str, is_brief: bool = False) -> Callable[[Callable[..., Result]], Callable[..., Result]]:
     """A decorator like `jax.jit`, for a function whose `static` arguments are hashable.
 
     From the host the function is compiled with dpr's options and returns NumPy arrays, so that arithmetic on its

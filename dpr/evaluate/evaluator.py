@@ -6,7 +6,6 @@ Axis letters: B runs, D coordinates of the unit cube, N decisions in a run.
 import dataclasses
 import functools
 from collections.abc import Callable, Mapping
-from typing import TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -23,8 +22,7 @@ from dpr.problem import Env, Problem
 from dpr.rollout import Trace, outcome, rollout
 from dpr.types import Array, Flag, Params, PyTree
 
-Value = TypeVar("Value")
-Body = Callable[["Evaluator", Value], tuple["Evaluator", Value]]
+type Body[Value] = Callable[["Evaluator", Value], tuple["Evaluator", Value]]
 
 
 @jax.tree_util.register_dataclass
@@ -133,7 +131,7 @@ class Evaluator:
         gradients, scores = jax.vmap(jax.jacfwd(score, has_aux=True))(points, batch.key_data(keys))
         return self.replace(count=self.count + len(points)), (scores, gradients)
 
-    def when(self, condition: Flag, body: Body[Value], value: Value) -> tuple["Evaluator", Value]:
+    def when[Value](self, condition: Flag, body: Body[Value], value: Value) -> tuple["Evaluator", Value]:
         """`body(evaluator, value)` if the condition holds, and otherwise the two as they are.
 
         Under `vmap`, `lax.cond` would run the body every time. This runs it only if some member of the batch needs it.
@@ -149,7 +147,7 @@ class Evaluator:
         count, value = jax.lax.cond(any_in_batch(is_due), taken, lambda old: old, (self.count, value))
         return self.replace(count=count), value
 
-    def repeat(
+    def repeat[Value](
         self, condition: Callable[[Value], Flag], body: Body[Value], value: Value, limit: int | None = None
     ) -> tuple["Evaluator", Value]:
         """`body(evaluator, value)` again and again while `condition(value)` holds.
@@ -175,7 +173,7 @@ class Evaluator:
         count, value = jax.lax.while_loop(is_due, lambda x: self._call(body, is_due(x), *x), (self.count, value))
         return self.replace(count=count), value
 
-    def scan(
+    def scan[Value](
         self, body: Callable[..., tuple["Evaluator", Value, PyTree]], value: Value, length: int
     ) -> tuple["Evaluator", Value, PyTree]:
         """`lax.scan` of `body(evaluator, value, index)`, which returns an evaluator, a value and an output to stack."""
@@ -193,7 +191,7 @@ class Evaluator:
     def _after(self, size: int | Array, chunk: int) -> "Evaluator":
         return self.replace(count=self.count + (size + chunk - 1) // chunk * chunk)
 
-    def _call(self, body: Body[Value], is_active: Flag, count: Array, value: Value) -> tuple[Array, Value]:
+    def _call[Value](self, body: Body[Value], is_active: Flag, count: Array, value: Value) -> tuple[Array, Value]:
         """The body's results, in the types of its arguments, as a branch or a loop needs them."""
         evaluator, new = body(self.replace(count=count, is_active=is_active), value)
         return jax.tree.map(_as_type_of, (evaluator.count, new), (count, value))

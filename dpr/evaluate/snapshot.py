@@ -4,7 +4,7 @@ import dataclasses
 import functools
 import os
 from collections.abc import Callable, Mapping
-from typing import Any, NamedTuple, TypeAlias
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -23,9 +23,7 @@ from dpr.problem import Box, Env, Problem, System
 from dpr.problem.rule import check_rule
 from dpr.types import Action, Observation, Params, PathLike, PyTree, State
 
-PolicyLike: TypeAlias = (
-    Policy | PathLike | Callable[[Observation], Action] | None
-)  # or a Flax module, which is callable
+type PolicyLike = Policy | PathLike | Callable[[Observation], Action] | None  # or a Flax module, which is callable
 
 _SEALED = (Program, Graph, brax_checkpoint.Network)  # functions that read nothing which could change
 _SPARE_ENTRIES = 64  # added to an action, to see which of its entries a plant reads

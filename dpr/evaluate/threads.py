@@ -5,15 +5,11 @@ import contextlib
 import contextvars
 import os
 from collections.abc import Callable, Iterable, Iterator
-from typing import TypeVar
 
 import jax
 import numpy as np
 
 from dpr.types import PyTree
-
-Item = TypeVar("Item")
-Result = TypeVar("Result")
 
 
 def num_workers() -> int:
@@ -23,7 +19,7 @@ def num_workers() -> int:
     return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
-def parallel(function: Callable[[Item], Result], items: Iterable[Item]) -> list[Result]:
+def parallel[Item, Result](function: Callable[[Item], Result], items: Iterable[Item]) -> list[Result]:
     """`function` of each item, in order."""
     items = list(items)
     if len(items) == 1:
@@ -51,7 +47,7 @@ def concatenate(trees: list[PyTree]) -> PyTree:
     return jax.tree.map(lambda *parts: np.concatenate(parts), *trees)
 
 
-def _as_if_from_here(function: Callable[..., Result]) -> Callable[..., Result]:
+def _as_if_from_here[Result](function: Callable[..., Result]) -> Callable[..., Result]:
     """The function with this thread's precision and context variables, which another thread would not have."""
     is_x64, context = jax.config.read("jax_enable_x64"), contextvars.copy_context()
 

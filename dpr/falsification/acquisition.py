@@ -10,7 +10,7 @@ import optax
 from dpr.falsification import gp
 from dpr.types import PyTree
 
-Acquisition = Callable[[jax.Array, jax.Array, jax.Array], jax.Array]
+type Acquisition = Callable[[jax.Array, jax.Array, jax.Array], jax.Array]
 
 
 def log_expected_improvement(mean: jax.Array, spread: jax.Array, best: jax.Array) -> jax.Array:

@@ -10,7 +10,7 @@ import jax
 
 from dpr.types import PyTree
 
-Objective = Callable[[jax.Array, jax.Array], jax.Array]
+type Objective = Callable[[jax.Array, jax.Array], jax.Array]
 """Maps points [B, D] and their keys [B] to scores [B, C]. A negative score is a violation."""
 
 

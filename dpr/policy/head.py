@@ -4,7 +4,7 @@ The *cut* is the variable between the two, and its value is the policy's *raw ou
 """
 
 from collections.abc import Callable, Iterable, Sequence
-from typing import Any, TypeAlias
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -13,9 +13,9 @@ from jax.extend import core
 
 from dpr.types import Array, PyTree
 
-Head = Callable[[jax.Array], jax.Array]
-Atom: TypeAlias = Any  # a jaxpr's `Var` or `Literal`; JAX's type for its `aval` has no shape or dtype
-_Values: TypeAlias = dict[Atom, jax.Array]
+type Head = Callable[[jax.Array], jax.Array]
+type Atom = Any  # a jaxpr's `Var` or `Literal`; JAX's type for its `aval` has no shape or dtype
+type _Values = dict[Atom, jax.Array]
 
 # Functions of jax.numpy that are not inlined, because the prover has a rule for each as a whole.
 WHOLE_CALLS = {"_interp", "searchsorted", "floor_divide", "remainder"}

@@ -26,7 +26,7 @@ _JITTER = 8  # the rounding error allowed for in each stored number and input, i
 _TRIALS = 64  # runs with such errors, enough to break a tie among several logits every way
 _QUICK_COMPILE = {"xla_backend_optimization_level": 0}  # the program runs once
 
-_Evaluator = Callable[[dict[str, np.ndarray]], np.ndarray]
+type _Evaluator = Callable[[dict[str, np.ndarray]], np.ndarray]
 
 
 def check(model: onnx.ModelProto, policy: Policy, obs: Observation) -> None:

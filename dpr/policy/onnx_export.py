@@ -8,7 +8,7 @@ extra batch axis in front.
 import dataclasses
 import string
 from collections.abc import Iterable, Sequence
-from typing import Any, TypeAlias, cast
+from typing import Any, cast
 
 import jax
 import jax.numpy as jnp
@@ -41,8 +41,8 @@ _MOVES = ("reshape", "squeeze", "transpose", "broadcast_in_dim", "slice", "dynam
           "gather", "rev", "copy", "distinct_copy", "convert_element_type", "neg")  # fmt: skip
 _OPSET = 18
 
-_Value: TypeAlias = Any  # an array, a `_Weight` or the name of a tensor, as described above
-_Integers: TypeAlias = Sequence[int] | np.ndarray
+type _Value = Any  # an array, a `_Weight` or the name of a tensor, as described above
+type _Integers = Sequence[int] | np.ndarray
 
 
 @dataclasses.dataclass(frozen=True)

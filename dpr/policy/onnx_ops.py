@@ -6,7 +6,6 @@ Inputs are positional and attributes are keywords, in ONNX's spelling. An input 
 import functools
 import math
 from collections.abc import Callable, Sequence
-from typing import TypeAlias
 
 import jax
 import jax.numpy as jnp
@@ -15,9 +14,9 @@ import onnx
 
 from dpr.types import Array, PyTree
 
-Operator: TypeAlias = Callable[..., PyTree]  # from a node's inputs and attributes to an array, or a tuple of them
-Sizes: TypeAlias = Sequence[int]  # one for each axis of a sliding window
-Integers: TypeAlias = Sequence[int] | np.ndarray  # an attribute, or an input that is listed in `STATIC_INPUTS`
+type Operator = Callable[..., PyTree]  # from a node's inputs and attributes to an array, or a tuple of them
+type Sizes = Sequence[int]  # one for each axis of a sliding window
+type Integers = Sequence[int] | np.ndarray  # an attribute, or an input that is listed in `STATIC_INPUTS`
 
 _LARGEST_UNROLLED_POWER = 64  # a whole exponent up to this becomes multiplications, which the prover bounds well
 

@@ -14,8 +14,8 @@ from onnx import TensorProto, numpy_helper
 from dpr.policy.onnx_program import array_of
 from dpr.policy.onnx_wiring import FLOATS, LAYERS, SQUASHES, VIEWS, downstream, operands, upstream
 
-_Use = tuple[int, int]  # the position of a node in the graph, and of one of its inputs
-_Read = tuple[str, list[_Use]]  # an initialiser, and the chain of uses that takes it through any views to a node
+type _Use = tuple[int, int]  # the position of a node in the graph, and of one of its inputs
+type _Read = tuple[str, list[_Use]]  # an initialiser, and the chain of uses that takes it through any views to a node
 _NORMALISER_STEPS = ("Add", "Sub", "Mul", "Div", "Clip", "Min", "Max", "Concat")
 
 

@@ -6,7 +6,7 @@ import math
 import numbers
 from collections.abc import Mapping, Sequence
 from types import ModuleType
-from typing import Any, Literal, TypeAlias
+from typing import Any, Literal
 
 import jax
 import jax.numpy as jnp
@@ -18,9 +18,9 @@ from dpr.types import Array, Scalar
 
 MAX_COORDINATES = 1_000_000  # a search holds thousands of points at once, and each is then 4 MB
 
-Env = dict[str, jax.Array]  # one value for each condition, by name
-Numbers: TypeAlias = Any  # as a user gives them: a number, an array, or nested lists or tuples of these
-_Shapes: TypeAlias = tuple[tuple[str, tuple[int, ...]], ...]  # the name and shape of each condition
+type Env = dict[str, jax.Array]  # one value for each condition, by name
+type Numbers = Any  # as a user gives them: a number, an array, or nested lists or tuples of these
+type _Shapes = tuple[tuple[str, tuple[int, ...]], ...]  # the name and shape of each condition
 
 
 @jax.tree_util.register_pytree_node_class

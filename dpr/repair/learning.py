@@ -64,10 +64,9 @@ def repeated(
     count: int,
 ) -> tuple[Evaluator, PyTree]:
     """`count` updates, each with its own key. A gradient through them keeps the runs of one at a time in memory."""
-    words = jax.random.key_data(key)  # jax 0.10 cannot save a typed key for the backward pass of a branch
 
     @functools.partial(jax.checkpoint, prevent_cse=False)
     def one(evaluator: Evaluator, state: PyTree, index: jax.Array) -> tuple[Evaluator, PyTree, None]:
-        return *update(prng.derive(words, index), evaluator, state), None
+        return *update(prng.derive(key, index), evaluator, state), None
 
     return evaluator.scan(one, state, count)[:2]

@@ -3,7 +3,7 @@
 import dataclasses
 import math
 from collections.abc import Callable
-from typing import Literal, Protocol, TypeAlias
+from typing import Literal, Protocol
 
 import jax
 import jax.numpy as jnp
@@ -11,9 +11,9 @@ import jax.numpy as jnp
 from dpr.errors import unknown_name
 from dpr.types import PyTree, Scalar
 
-SmoothingMode: TypeAlias = Literal["lower", "logsumexp"]
-Pair: TypeAlias = Callable[[int, PyTree, PyTree], PyTree]  # has the arguments of `Algebra.pair`
-_Indexed: TypeAlias = tuple[jax.Array, jax.Array]  # values, and the index of the sample that each one came from
+type SmoothingMode = Literal["lower", "logsumexp"]
+type Pair = Callable[[int, PyTree, PyTree], PyTree]  # has the arguments of `Algebra.pair`
+type _Indexed = tuple[jax.Array, jax.Array]  # values, and the index of the sample that each one came from
 
 
 class Algebra(Protocol):

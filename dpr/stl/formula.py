@@ -7,7 +7,7 @@ import enum
 import functools
 import math
 from collections.abc import Callable, Iterator, Mapping
-from typing import Any, TypeAlias
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -36,9 +36,9 @@ class NamedBound(float):
     name: str
 
 
-Window = tuple[float, float | End]
+type Window = tuple[float, float | End]
 WHOLE_RUN: Window = (0.0, END)
-Operand: TypeAlias = "Formula | Scalar"
+type Operand = "Formula | Scalar"
 
 FUNCTIONS: dict[str, tuple[Callable[..., jax.Array], int | None]] = {  # name: function, number of arguments
     **{name: (getattr(jnp, name), 1) for name in ("abs", "sqrt", "exp", "log", "sin", "cos", "tan", "tanh")},

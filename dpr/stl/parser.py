@@ -6,7 +6,7 @@ import itertools
 import math
 import numbers
 from collections.abc import Callable
-from typing import Any, NamedTuple, TypeAlias
+from typing import Any, NamedTuple
 
 import lark
 
@@ -18,9 +18,9 @@ from dpr.types import Scalar
 
 MAX_LENGTH = 100_000  # characters
 
-_Bound: TypeAlias = tuple[float | End, lark.Token | None]  # one end of a window in seconds, and its unit as written
-_Statement: TypeAlias = tuple[Formula, lark.Token | lark.tree.Meta]  # a formula, with its name or else its position
-_Piece: TypeAlias = Any  # of a sequence in which operands (`Formula`) alternate with operators (`lark.Token`)
+type _Bound = tuple[float | End, lark.Token | None]  # one end of a window in seconds, and its unit as written
+type _Statement = tuple[Formula, lark.Token | lark.tree.Meta]  # a formula, with its name or else its position
+type _Piece = Any  # of a sequence in which operands (`Formula`) alternate with operators (`lark.Token`)
 
 _SPELLINGS = {
     "always": "G □ ◻ ☐", "eventually": "F ◇ ◊ ⋄ ♢", "historically": "H", "once": "O",

@@ -1,7 +1,7 @@
 """The value of a predicate at one sample."""
 
 from collections.abc import Mapping
-from typing import Any, TypeAlias
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -11,7 +11,7 @@ from dpr.stl.formula import ARITHMETIC, COMPARISONS, NUMERIC, Formula
 from dpr.stl.traversal import is_predicate
 from dpr.types import Scalar
 
-Signals: TypeAlias = Mapping[str, Any]  # by name: arrays, nested lists of numbers, or only shapes and types
+type Signals = Mapping[str, Any]  # by name: arrays, nested lists of numbers, or only shapes and types
 
 
 def predicates(formula: Formula) -> list[Formula]:

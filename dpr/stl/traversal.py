@@ -17,7 +17,7 @@ from dpr.stl.algebra import Algebra, Pair
 from dpr.stl.formula import COMPARISONS, END, FUTURE, NUMERIC, PAST, SHIFTS, End, Formula
 from dpr.types import PyTree
 
-Leaf = Callable[[Formula, int], jax.Array]
+type Leaf = Callable[[Formula, int], jax.Array]
 """Maps a predicate and a sign (-1 negates it) to its robustness at every sample."""
 
 FARTHEST = 2**53  # samples; a longer finite window is shortened to this, which is longer than any trace

@@ -13,14 +13,13 @@ from __future__ import annotations
 import dataclasses
 import functools
 from collections.abc import Sequence
-from typing import TypeAlias
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.typing import DTypeLike
 
-from dpr.types import Array, Scalar
+from dpr.types import Array, Flag, Scalar
 from dpr.verification.types import Aval, Bounds, DType
 
 SLACK = 2.0**-40  # the reserve, relative to a form's size: room for about 4,000 roundings in float64
@@ -84,7 +83,7 @@ class Form:
         return jnp.where(least > low, least, low), jnp.where(most < high, most, high)
 
 
-Operand: TypeAlias = Form | Array | float  # anything but a form is known exactly
+type Operand = Form | Array | float  # anything but a form is known exactly
 
 
 def sum_rows(rows: jax.Array) -> jax.Array:
@@ -223,7 +222,7 @@ def _wrapped(form: Form, dtype: DType) -> Form:
     return interval(jnp.where(fits, low, least), jnp.where(fits, high, most))
 
 
-def unknown_unless(form: Form, is_valid: jax.Array | bool) -> Form:
+def unknown_unless(form: Form, is_valid: Flag) -> Form:
     """The form, made unknown wherever `is_valid` is false."""
     return form.replace(radius=jnp.where(jnp.broadcast_to(is_valid, form.shape), form.radius, jnp.nan))
 

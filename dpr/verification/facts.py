@@ -38,7 +38,7 @@ _SELECTIONS |= {"unstack", "dynamic_slice", "gather"}
 _EXACT = {"neg", "max", "min", "clamp", "reduce_max", "reduce_min", "select_n", *_SELECTIONS}
 _ORDERS = {"ge": (0, False), "gt": (0, True), "le": (1, False), "lt": (1, True)}  # (the larger operand, is it strict)
 
-Constraint = tuple[Value, Scalar, Scalar]  # a value, and the least and the most that it can be
+type Constraint = tuple[Value, Scalar, Scalar]  # a value, and the least and the most that it can be
 
 
 class _Name(NamedTuple):

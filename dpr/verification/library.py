@@ -23,7 +23,7 @@ from dpr.verification.values import Value, first_opaque, is_concrete
 
 _MAX_PAIRS = 2**20  # the most points times entries of the table, since the rules compare each with each
 
-Candidate = tuple[Callable[..., jax.Array], Callable[..., Form]]
+type Candidate = tuple[Callable[..., jax.Array], Callable[..., Form]]
 """A function of `jax.numpy` with its static arguments fixed, and its rule, which takes the same operands."""
 
 

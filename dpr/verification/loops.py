@@ -19,7 +19,7 @@ from dpr.verification.values import Opaque, Value, bounds, choose, first_opaque,
 
 _MAX_ITERATIONS = 10_000  # of a while loop; if it has not ended by then, its results are unknown
 
-Interpret = Callable[..., list[Value]]
+type Interpret = Callable[..., list[Value]]
 """Interprets a jaxpr on some values."""
 
 

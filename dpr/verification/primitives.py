@@ -22,7 +22,7 @@ INTEGERS = frozenset(np.dtype(f"{sign}int{bits}") for sign in ("", "u") for bits
 WHOLE = INTEGERS | {np.dtype(bool)}
 NUMBERS, ALL = FLOATS | INTEGERS, FLOATS | WHOLE
 
-Check = Callable[[Any], bool]
+type Check = Callable[[Any], bool]
 
 
 class Rule(NamedTuple):

@@ -21,7 +21,7 @@ from dpr.verification.functions import CURVES
 from dpr.verification.indexing import decided, rearrange
 from dpr.verification.types import Bounds, DType, Equation, as_function, operand_type, result_type
 
-Apply = Callable[..., Form | list[Form]]
+type Apply = Callable[..., Form | list[Form]]
 
 # Some functions are computed as exp(g(x)), which magnifies the rounding of g(x) by |g(x)|. This gives |g| for each.
 _EXPONENTS: dict[str, Callable[[jax.Array], jax.Array]] = {

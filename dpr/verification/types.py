@@ -2,16 +2,16 @@
 
 import functools
 from collections.abc import Callable, Sequence
-from typing import Any, Protocol, TypeAlias
+from typing import Any, Protocol
 
 import jax
 import numpy as np
 from jax.extend import core
 
-DType: TypeAlias = np.dtype
-Aval: TypeAlias = jax.core.ShapedArray  # JAX's abstract value: a shape and a dtype
-Program: TypeAlias = core.Jaxpr | core.ClosedJaxpr
-Bounds: TypeAlias = tuple[jax.Array, jax.Array]  # the lowest and the highest value of each element
+type DType = np.dtype
+type Aval = jax.core.ShapedArray  # JAX's abstract value: a shape and a dtype
+type Program = core.Jaxpr | core.ClosedJaxpr
+type Bounds = tuple[jax.Array, jax.Array]  # the lowest and the highest value of each element
 
 
 class Variable(Protocol):

@@ -3,7 +3,7 @@
 import dataclasses
 import functools
 from collections.abc import Callable, Sequence
-from typing import TypeAlias, TypeGuard
+from typing import TypeGuard
 
 import jax
 import jax.numpy as jnp
@@ -23,7 +23,7 @@ class Opaque:
     reason: str
 
 
-Value: TypeAlias = Form | Array | Opaque
+type Value = Form | Array | Opaque
 
 RANDOM = Opaque("the simulator draws random numbers")
 

@@ -78,7 +78,7 @@ def _as_demonstrations(evaluator: Evaluator, given: Demonstrations) -> Demonstra
     first, leading = first_decision(problem, policy), (len(given.actions), problem.system.num_decisions)
 
     def convert(like: jax.ShapeDtypeStruct, value: Array) -> jax.Array:
-        if np.shape(value) != (*leading, *like.shape) or not np.isfinite(value).all():
+        if np.shape(value) != (*leading, *like.shape) or not np.isfinite(np.asarray(value)).all():
             raise InputError(
                 f"demonstrations need finite arrays of shape {(*leading, *like.shape)}, not {np.shape(value)}"
             )

@@ -55,7 +55,8 @@ class Estimate:
 
     @classmethod
     def of(cls, values: Array) -> "Estimate":
-        values = np.asarray(values, float)[np.isfinite(values)]
+        values = np.asarray(values, float)
+        values = values[np.isfinite(values)]
         if len(values) < 2:
             return cls(np.nan, np.nan, np.nan)
         half = special.stdtrit(len(values) - 1, 0.975) * values.std(ddof=1) / len(values) ** 0.5

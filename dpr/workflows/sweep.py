@@ -133,7 +133,11 @@ def _runs(evaluator: Evaluator, algorithm: Composition, rows: list[dict[str, Set
 
 
 def _columns(state: LoopState, assessment: assess.Assessment, num_rollouts: int) -> dict[str, Setting]:
-    columns = {"status": str(assessment.status), "rounds": state.round, "num_rollouts": num_rollouts}
+    columns: dict[str, Setting] = {
+        "status": str(assessment.status),
+        "rounds": state.round,
+        "num_rollouts": num_rollouts,
+    }
     for when, seen in (("before", assessment.before), ("after", assessment.after)):
         columns[f"failure_rate_{when}"] = (seen.score < 0).mean()
         columns[f"robustness_{when}"] = getattr(assessment.harm, f"robustness_{when}")
