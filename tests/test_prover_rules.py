@@ -9,6 +9,7 @@ import pytest
 from jax import lax
 from scipy import special
 
+from dpr.evaluate import compiler
 from dpr.verification import primitives, rules
 from dpr.verification.interpreter import Opaque, enclose
 
@@ -171,7 +172,9 @@ REFERENCES = {
 
 
 @pytest.mark.parametrize("dtype", ["float32", *(pytest.param(t, marks=pytest.mark.slow) for t in OTHER_TYPES)])
-def test_elementary_functions_use_at_most_half_of_their_tolerance(dtype):
+@pytest.mark.parametrize("is_batch", [True, False], ids=["as dpr compiles a batch", "as JAX compiles"])
+def test_elementary_functions_use_at_most_half_of_their_tolerance(dtype, is_batch):
+    """With vectors of 512 bits, jax 0.11.2 gets most arctangents wrong."""
     dtype = jnp.dtype(dtype)
     rng, info = np.random.default_rng(0), jnp.finfo(dtype)
     signs, tiny = rng.choice([-1, 1], 4000), max(float(info.tiny), 1e-150)
@@ -180,7 +183,8 @@ def test_elementary_functions_use_at_most_half_of_their_tolerance(dtype):
     with np.errstate(all="ignore"), jax.enable_x64(True):
         x = np.concatenate(samples).astype(dtype)
         x = x[np.isfinite(x) & (np.abs(x) >= tiny)]
-        computed = jax.jit(lambda x: {name: getattr(lax, name)(x) for name in REFERENCES})(x)
+        x, options = np.resize(x, 2**16), compiler.options() if is_batch else None  # whole vectors of any width
+        computed = jax.jit(lambda x: {name: getattr(lax, name)(x) for name in REFERENCES}, compiler_options=options)(x)
         for name, reference in REFERENCES.items():
             true = reference(x.astype(float).astype(np.longdouble))
             allowed = np.asarray(rules.relative_error(name, (x.astype(float),) * 2, dtype)) * np.abs(true)
