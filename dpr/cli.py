@@ -16,7 +16,7 @@ import click
 import platformdirs
 
 import dpr
-from dpr.errors import InputError, InstallError, one_line
+from dpr.errors import InputError, InstallError, one_line, warn
 from dpr.garbage import seldom_collected
 
 CLEAN, VIOLATED, BAD_INPUT, FAILED, INTERRUPTED = 0, 1, 2, 3, 130
@@ -131,7 +131,7 @@ def replay(folder: str) -> int:
         is_violated |= bool(now < 0)
         click.echo(f"{example.robustness:11.4g} {runs.shown(again):11.4g} {runs.shown(now):11.4g}  {example.place}")
         if again > 0 and not source.differences:
-            warnings.warn("that run does not fail when it is replayed alone", stacklevel=1)
+            warn("that run does not fail when it is replayed alone")
     return VIOLATED if is_violated else CLEAN
 
 

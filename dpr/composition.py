@@ -16,7 +16,7 @@ from dpr.accept import Backtracking
 from dpr.errors import InputError, unknown_name
 from dpr.evaluate.cost import Cost
 from dpr.falsification import StagedSearch
-from dpr.falsification.staged import default_screen
+from dpr.falsification.staged import screen_size
 from dpr.repair import MaxEntRepair
 from dpr.types import Scalar
 
@@ -100,7 +100,7 @@ class Composition:
 
     def limit(self, cost: Cost) -> Scalar:
         """The setting `budget`. By default it is about two minutes' worth, and at least four screens."""
-        screen = getattr(self.search, "screen", None) or default_screen(cost)
+        screen = screen_size(self.search, cost)
         return max(min(130 / cost.seconds, 2e7), 4.0 * screen, 6e4) if self.budget is None else self.budget
 
     def _fields(self) -> Iterator[tuple[object, dataclasses.Field[Setting]]]:

@@ -1,7 +1,9 @@
-"""The exceptions that dpr raises, and help with their messages."""
+"""The exceptions and warnings that dpr raises, and help with their messages."""
 
 import contextlib
 import difflib
+import os
+import warnings
 from collections.abc import Iterable, Iterator
 
 
@@ -20,6 +22,12 @@ class InputError(ValueError):
 
 class InstallError(RuntimeError):
     """An installed package is known to give wrong results. The message is one line and says what to install."""
+
+
+def warn(message: str) -> None:
+    """A warning that points to the user's own line, however deep in dpr or in one of its decorators it arises."""
+    decorators = contextlib.__file__.removesuffix(".py")  # Python does not match a prefix that is the whole name
+    warnings.warn(message, skip_file_prefixes=(os.path.dirname(__file__) + os.sep, decorators))
 
 
 def unknown_name(kind: str, name: str, known: Iterable[str]) -> InputError:

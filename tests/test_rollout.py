@@ -1,6 +1,7 @@
 """The rules that keep a verdict true, and the rest of the rollout."""
 
 import dataclasses
+import functools
 import re
 import subprocess
 import sys
@@ -220,6 +221,13 @@ def test_a_condition_with_no_effect_is_named():
     problem = toys.static(lambda a, mass: 2 + a[0] + 0 * mass, a=([0, 0], 1), mass=(1, 2))
     with pytest.warns(UserWarning, match=r"a\[1\], mass"):
         assert dpr.falsify(0, problem, None, 200, method="uniform").inert == ("a[1]", "mass")
+
+
+@pytest.mark.parametrize("call", [functools.partial(dpr.falsify, budget=200), dpr.verify])
+def test_a_warning_points_to_the_users_own_line(call):
+    with pytest.warns(UserWarning, match="no effect") as caught:
+        call(0, toys.static(lambda a, mass: 2 + a + 0 * mass, a=(0, 1), mass=(1, 2)), None)
+    assert [warning.filename for warning in caught] == [__file__]
 
 
 def test_importing_changes_no_setting_and_loads_nothing_heavy():

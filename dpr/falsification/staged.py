@@ -46,7 +46,7 @@ class StagedSearch:
         self, key: jax.Array, state: SearchState, evaluator: Evaluator, evidence: Evidence
     ) -> tuple[SearchState, Evaluator, parts.Findings]:
         """One batch. See `dpr.parts.Search`."""
-        plan, budget = self.plan(evaluator), self.screen or default_screen(evaluator.cost)
+        plan, budget = self.plan(evaluator), screen_size(self, evaluator.cost)
         evaluator, state = evaluator.when(state.start < 0, lambda e, _: (e, plan.init(key, e)), state)
         evaluator, state = plan.advance(
             key, evaluator, evidence.params, state, budget - (evaluator.count - state.start)
@@ -59,14 +59,12 @@ class StagedSearch:
 
     def plan(self, evaluator: Evaluator) -> Plan:
         """How one search spends its rollouts."""
-        return Plan.staged(
-            evaluator, self.screen or default_screen(evaluator.cost), as_method(self.method), self.guided_steps
-        )
+        return Plan.staged(evaluator, screen_size(self, evaluator.cost), as_method(self.method), self.guided_steps)
 
 
-def default_screen(cost: Cost) -> int:
-    """As many rollouts as take about 100 s, from 4,096 to 262,144."""
-    return cost.affordable(100, 4096, 2**18)
+def screen_size(search: parts.Search, cost: Cost) -> int:
+    """The search's setting `screen`. By default it is as many rollouts as take about 100 s, from 4,096 to 262,144."""
+    return getattr(search, "screen", None) or cost.affordable(100, 4096, 2**18)
 
 
 def _idle(state: SearchState) -> SearchState:

@@ -1,13 +1,12 @@
 """Checks a `Problem`'s rule: that it fits the system, and has no mistake that would leave it unable to fail."""
 
 import operator
-import warnings
 from collections.abc import Mapping
 
 import jax
 import numpy as np
 
-from dpr.errors import InputError
+from dpr.errors import InputError, warn
 from dpr.problem.system import System
 from dpr.stl.formula import COMPARISONS, FUTURE, NUMERIC, PAST, Formula, conjuncts, looks_ahead
 from dpr.stl.predicates import check_names, is_flag, is_flag_test
@@ -49,7 +48,7 @@ def check_rule(rule: Formula, system: System, signals: Shapes) -> None:
 def warn_about_time_0(rule: Formula) -> None:
     """Warn of each clause that has no future operator, since its writer may have meant it to hold throughout."""
     for clause in _clauses_about_time_0(rule):
-        warnings.warn(f"'{clause}' is checked at time 0 only; did you mean always ({clause})?", stacklevel=4)
+        warn(f"'{clause}' is checked at time 0 only; did you mean always ({clause})?")
 
 
 def _clauses_about_time_0(rule: Formula) -> list[Formula]:

@@ -5,7 +5,6 @@ import dataclasses
 import hashlib
 import json
 import shutil
-import warnings
 import zipfile
 from collections.abc import Iterator
 from pathlib import Path
@@ -13,7 +12,7 @@ from pathlib import Path
 import jax
 import numpy as np
 
-from dpr.errors import InputError, one_line
+from dpr.errors import InputError, one_line, warn
 from dpr.evaluate import identity
 from dpr.policy import brax_checkpoint
 from dpr.policy.files import load_policy, save_policy
@@ -171,10 +170,10 @@ def load_run(folder: PathLike) -> Run:
     with _reading(folder):
         digests = report.get("files", {})
         for name in (name for name in _POLICIES if name in digests and digests[name] != _digest(folder / name)):
-            warnings.warn(f"'{folder / name}' has changed: the report is about another policy", stacklevel=2)
+            warn(f"'{folder / name}' has changed: the report is about another policy")
         if report["problem"].get("precision") == "float64" and not jax.config.read("jax_enable_x64"):
             message = f"the run in '{folder}' was made in float64; set JAX_ENABLE_X64=1, or its policy is rounded"
-            warnings.warn(message, stacklevel=2)
+            warn(message)
         output = 0 if report["format"] == 1 else None  # later files name their action themselves
         paths = [folder / name for name in _POLICIES if (folder / name).exists()]
         policies = {path.name: load_policy(path, report["discrete"], output=output) for path in paths}

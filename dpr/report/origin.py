@@ -3,10 +3,9 @@
 import contextlib
 import os
 import shlex
-import warnings
 from pathlib import Path
 
-from dpr.errors import InputError
+from dpr.errors import InputError, warn
 from dpr.types import Json
 
 
@@ -38,7 +37,7 @@ def task(report: Json, folder: Path) -> str:
             f"name it yourself, as in: dpr verify FILE.py:{name} --policy {shlex.quote(str(folder / 'policy.onnx'))}"
         )
     if path is not None:
-        warnings.warn(f"there is no task file at '{path}' from the run folder, so '{file}' is used", stacklevel=1)
+        warn(f"there is no task file at '{path}' from the run folder, so '{file}' is used")
     return report["task"]
 
 

@@ -3,12 +3,11 @@
 import dataclasses
 import sys
 import types
-import warnings
 from pathlib import Path
 from typing import Any
 
 from dpr import stl, tasks
-from dpr.errors import InputError, one_line, unknown_name
+from dpr.errors import InputError, one_line, unknown_name, warn
 from dpr.evaluate import identity
 from dpr.evaluate.snapshot import freeze
 from dpr.policy.files import as_onnx, load_policy
@@ -61,7 +60,7 @@ def find(
         as_onnx(policy)  # a policy that cannot be saved is refused now, not after the work
     differences = _differences(run.report, problem, task) if run else ()
     for line in differences:
-        warnings.warn(line, stacklevel=1)
+        warn(line)
     return Source(problem, policy, task, spec, run, differences)
 
 

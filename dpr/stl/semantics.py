@@ -3,13 +3,12 @@
 import functools
 import math
 import numbers
-import warnings
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
-from dpr.errors import InputError
+from dpr.errors import InputError, warn
 from dpr.stl.algebra import Algebra, Exact, Smooth, SmoothingError, SmoothingMode
 from dpr.stl.formula import Formula, signal, substitute
 from dpr.stl.parser import read
@@ -62,7 +61,7 @@ def prepare(formula: Formula | str, signals: Signals, dt: float) -> tuple[Formul
     needed, length = reach(formula, dt) + 1, max(lengths.values())
     if needed > length:
         message = f"the trace is too short: it has {length} samples and the formula's windows need {needed}"
-        warnings.warn(message, stacklevel=3)
+        warn(message)
     return formula, arrays
 
 

@@ -17,10 +17,10 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax.extend import core
 
 from dpr import guards, rollout
 from dpr.errors import InputError, one_line
+from dpr.evaluate.cost import num_operations
 from dpr.policy.policy import Policy
 from dpr.problem import Problem
 from dpr.rollout import Run
@@ -51,10 +51,6 @@ class Traced:
     def __call__(self, interpreter: Interpreter, *args: PyTree) -> PyTree:
         results = interpreter(self.jaxpr, *leaves(args))
         return jax.tree.unflatten(jax.tree.structure(self.shapes), results)
-
-
-def _num_equations(jaxpr: core.Jaxpr) -> int:
-    return sum(1 + sum(map(_num_equations, core.jaxprs_in_params(eqn.params))) for eqn in jaxpr.eqns)
 
 
 def _innermost(spec: Formula) -> list[Formula]:
@@ -144,8 +140,8 @@ class Reach:
 
         self.observe = Traced(observe, problem.spec, run, run)
         self.needs_signals = any(map(nested, intervals.all_predicates(problem.spec)))
-        self.num_equations = sum(_num_equations(part.jaxpr.jaxpr) for part in (self.decide, self.move, self.observe))
-        self.is_large = _num_equations(self.move.jaxpr.jaxpr) > _LARGE_PLANT
+        self.num_equations = sum(num_operations(part.jaxpr.jaxpr) for part in (self.decide, self.move, self.observe))
+        self.is_large = num_operations(self.move.jaxpr.jaxpr) > _LARGE_PLANT
         size = sum(math.prod(x.shape) for x in jax.tree.leaves(run.state) if jnp.issubdtype(x.dtype, jnp.floating))
         # Keep 16 symbols for each element of the state and at most 256, but never fewer than 2 for each.
         self.num_rows = len(free) + 8 + max(min(16 * size, 256), 2 * size)

@@ -2,12 +2,12 @@
 
 import dataclasses
 import functools
-import warnings
 
 import jax
 import numpy as np
 
 from dpr import parts
+from dpr.errors import warn
 from dpr.evaluate import threads
 from dpr.evaluate.evaluator import Evaluator
 from dpr.evaluate.single import as_key
@@ -123,7 +123,7 @@ def probe(
     digests = result.digest.reshape(trials, -1)
     is_inert = (digests[:, 1:] == digests[:, :1]).all(0) & ~np.isneginf(result.score).all()
     if inert := tuple(box.labels[i] for i in free[is_inert]):
-        warnings.warn(f"no effect on any signal or action in {trials} trials: {', '.join(inert)}", stacklevel=5)
+        warn(f"no effect on any signal or action in {trials} trials: {', '.join(inert)}")
     return inert, [result]
 
 
