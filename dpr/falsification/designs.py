@@ -65,17 +65,18 @@ class Halton(_Design):
         bases = np.fromiter(primes, np.int32, len(state.offset))
         multipliers = np.random.default_rng(0).integers(1, bases).astype(np.int32)
         rank = jnp.maximum(jnp.cumsum(state.is_free) - 1, 0)  # free coordinates get the smallest bases
-        base, multiplier = jnp.asarray(bases)[rank][None], jnp.asarray(multipliers)[rank][None]
+        base, multiplier = jnp.asarray(bases)[rank][:, None], jnp.asarray(multipliers)[rank][:, None]
 
         def add_digit(carry: PyTree) -> PyTree:
             rest, weight, total = carry
-            digit = jax.lax.rem(jax.lax.rem(rest, base) * multiplier, base)
-            return jax.lax.div(rest, base), weight / base, total + digit * weight / base
+            higher = jax.lax.div(rest, base)  # integer division takes most of the time, so there is only this one
+            permuted = (rest - higher * base) * (multiplier / base)
+            return higher, weight / base, total + (permuted - jnp.floor(permuted)) * weight
 
-        rest = jnp.broadcast_to(indices[:, None].astype(jnp.int32), (len(indices), len(bases)))
+        rest = jnp.broadcast_to(indices.astype(jnp.int32), (len(bases), len(indices)))
         start = (rest, jnp.ones(base.shape), jnp.zeros(rest.shape))
         total = jax.lax.while_loop(lambda carry: carry[0].any(), add_digit, start)[2]
-        return (total + state.offset[None]) % 1
+        return (total.T + state.offset[None]) % 1
 
 
 @dataclasses.dataclass(frozen=True)
