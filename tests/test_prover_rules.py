@@ -161,6 +161,11 @@ def test_a_product_of_low_precision_allows_for_operands_in_bfloat16():
     assert product("default")[1] >= 604 and product("highest")[1] < 602.401
 
 
+def test_a_convolution_is_refused_where_it_may_not_be_a_sum_of_products(monkeypatch):
+    monkeypatch.setattr(jax, "default_backend", lambda: "gpu")
+    assert "only on a CPU" in bounded(lambda x: jnp.convolve(jnp.full(3, x), jnp.ones(2)), 1, 2)
+
+
 OTHER_TYPES = ["float16", "bfloat16", "float64"]
 REFERENCES = {
     **{name: getattr(np, name) for name in "sqrt exp exp2 expm1 log log1p tanh sinh cosh sin cos tan".split()},

@@ -199,6 +199,14 @@ def test_a_release_of_jax_that_miscompiles_stops_dpr(package, version, monkeypat
             use()
 
 
+def test_nothing_is_proved_on_a_device_whose_rounding_is_not_covered(monkeypatch):
+    problem = toys.static(lambda a: a + 1, a=(0, 1))
+    assert dpr.verify(0, problem, None, samples=16, search=False).status == "proved"
+    monkeypatch.setattr(jax, "default_backend", lambda: "tpu")
+    verdict = dpr.verify(0, problem, None, samples=16, search=False)
+    assert verdict.status == "unknown" and "JAX_PLATFORMS=cpu" in verdict.reason
+
+
 def test_a_failing_run_that_does_not_replay_is_reported():
     def fickle(a):  # it fails in a batch only
         return jax.pure_callback(lambda a: a + 1 - 3 * a.ndim, a, a, vmap_method="expand_dims")

@@ -7,6 +7,7 @@ import functools
 from collections.abc import Callable, Mapping
 from typing import Any, Literal, NamedTuple
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
@@ -187,6 +188,8 @@ def _mismatch(eqn: Equation) -> str | None:
         from_floats = any(is_float(var.aval.dtype) for var in eqn.invars)
         if result.dtype == bool or (from_floats and not is_float(result.dtype)):
             return f"the prover does not support '{name}' with a result of the type {result.dtype}"
+    if name == "conv_general_dilated" and jax.default_backend() != "cpu":
+        return f"the prover supports '{name}' only on a CPU: elsewhere it may be computed by a Fourier transform"
     if name == "iota":
         most = 2 ** (jnp.finfo(result.dtype).nmant + 1) if is_float(result.dtype) else jnp.iinfo(result.dtype).max
         if result.shape[eqn.params["dimension"]] - 1 > most:

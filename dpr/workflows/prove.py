@@ -18,6 +18,7 @@ from dpr.verification.reach import Reach
 from dpr.workflows import host
 
 _MAX_CELLS = 2_000_000  # waiting at once
+_BACKENDS = ("cpu", "gpu")  # a TPU only emulates float64, on which the prover's own rounding relies
 
 
 @dataclasses.dataclass(frozen=True)
@@ -72,6 +73,8 @@ def _program(structure: PyTree, shapes: tuple[jax.ShapeDtypeStruct, ...], free: 
 
 def bounder(problem: Problem, policy: Policy | None) -> Callable[[Cells], tuple[np.ndarray, np.ndarray]]:
     """A function from cells to their lower bounds and blame. Raises NotImplementedError if there is none."""
+    if (backend := jax.default_backend()) not in _BACKENDS:
+        raise NotImplementedError(f"the prover does not cover the rounding of a {backend}: set JAX_PLATFORMS=cpu")
     leaves, structure = jax.tree.flatten(tuple(freeze(problem, policy)))
     leaves = [jax.numpy.asarray(leaf, jax.numpy.result_type(leaf)) for leaf in leaves]
     shapes = tuple(jax.ShapeDtypeStruct(leaf.shape, leaf.dtype) for leaf in leaves)
