@@ -85,7 +85,8 @@ def outcomes(
     def run(start: int) -> Runs:
         taken = rows[start : min(start + stride, num_chunks * chunk)]
         block = np.resize(taken, capacity * chunk)
-        return _run_chunks(problem, policy, points[block], keys[block], len(taken), chunk, mesh).take(slice(len(taken)))
+        runs = _run_chunks(problem, policy, points.take(block, 0), keys.take(block, 0), len(taken), chunk, mesh)
+        return runs.take(slice(len(taken)))
 
     starts = range(0, num_chunks * chunk, stride)
     runs = threads.concatenate(list(map(run, starts)) if mesh else threads.parallel(run, starts))

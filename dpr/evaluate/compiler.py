@@ -97,6 +97,8 @@ def dry_run() -> Iterator[None]:
 
 def to_numpy(tree: PyTree) -> PyTree:
     """Every array but the random keys, which NumPy has no type for."""
+    if jax.default_backend() != "cpu":
+        jax.copy_to_host_async(tree)  # so that the transfers overlap
     return jax.tree.map(lambda x: x if jax.dtypes.issubdtype(x.dtype, jax.dtypes.prng_key) else np.asarray(x), tree)
 
 

@@ -11,12 +11,13 @@ import numpy as np
 
 from dpr.types import PyTree
 
+_FEEDERS = 4  # threads that keep an accelerator busy; each holds a chunk in its memory
+
 
 def num_workers() -> int:
     """How many programs are worth running side by side."""
-    if jax.default_backend() != "cpu":
-        return 1
-    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    return cores if jax.default_backend() == "cpu" else min(cores, _FEEDERS)
 
 
 def parallel[Item, Result](function: Callable[[Item], Result], items: Iterable[Item]) -> list[Result]:

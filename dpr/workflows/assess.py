@@ -16,11 +16,17 @@ from dpr.workflows.runs import Replays, Runner, Runs
 
 
 class Assessment(NamedTuple):
+    """What a row of a sweep needs."""
+
     status: Status
+    fresh: harm.Comparison  # of the original and the chosen policy
+    seen: Runs  # all of the chosen policy's runs: the fresh ones, the loop's cases and any others
+
+
+class Details(NamedTuple):
+    """What `refine` reports besides."""
+
     harm: harm.Harm
-    before: Runs  # the original's, on fresh samples
-    after: Runs  # the chosen policy's, on the same
-    seen: Runs  # all of the chosen policy's: those, the loop's cases and any others
     counterexamples: Replays  # of the original
     remaining: Replays  # of the chosen policy
 
@@ -51,13 +57,20 @@ def assess(
 ) -> Assessment:
     """Measure the chosen policy on fresh samples. They choose nothing, but they can take back a clean status."""
     original, cases = runner.evaluator.policy, state.evidence.cases
-    measured, before, after = harm.measure(host.generator(key, "harm"), runner, chosen, samples)
-    seen = threads.concatenate([_known(runner, chosen, cases), after, *filter(None, [others])])
-    is_evasive = measured.episodes is not None and measured.episodes.is_evasive
-    lowest = np.min([state.best.lowest, seen.score.min(), -1 if is_evasive else np.inf])
+    fresh = harm.Comparison.of(host.generator(key, "harm"), runner, chosen, samples)
+    seen = threads.concatenate([_known(runner, chosen, cases), fresh.after, *filter(None, [others])])
+    is_evasive = fresh.episodes is not None and fresh.episodes.is_evasive
+    lowest = np.min([state.best.lowest, seen.scores.min(), -1 if is_evasive else np.inf])
     code = status.decide(lowest, np.array(chosen is not original), cases.is_violated_at_start)
+    return Assessment(Status.of(code), fresh, seen)
+
+
+def details(key: jax.Array, runner: Runner, state: LoopState, chosen: Policy, assessment: Assessment) -> Details:
+    """Measure the harm on a wider box too, and replay the counterexamples of both policies."""
+    original = runner.evaluator.policy
+    measured = harm.measure(host.generator(key, "wider"), runner, chosen, assessment.fresh)
     counterexamples = runner.replays(original, _known(runner, original, state.first_cases))
-    return Assessment(Status.of(code), measured, before, after, seen, counterexamples, runner.replays(chosen, seen))
+    return Details(measured, counterexamples, runner.replays(chosen, assessment.seen))
 
 
 def _known(runner: Runner, policy: Policy, cases: Cases) -> Runs:

@@ -1,6 +1,7 @@
 """Do no harm: the original and the repaired policy, side by side on fresh samples."""
 
 import dataclasses
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -141,16 +142,30 @@ def paired(rng: np.random.Generator, runner: Runner, new: Policy, count: int, **
     return before, before if new is old else runner.run(new, before.points, before.keys, **changes)
 
 
-def measure(rng: np.random.Generator, runner: Runner, new: Policy, count: int) -> tuple[Harm, Runs, Runs]:
-    """The comparison, and each policy's runs in the box."""
-    problem, (before, after) = runner.problem, paired(rng, runner, new, count)
+class Comparison(NamedTuple):
+    """The original policy and a new one, from the same fresh conditions of the box."""
+
+    before: Runs
+    after: Runs
+    drift: float
+    episodes: Episodes | None
+
+    @classmethod
+    def of(cls, rng: np.random.Generator, runner: Runner, new: Policy, count: int) -> "Comparison":
+        before, after = paired(rng, runner, new, count)
+        return cls(before, after, drift(runner, new, before), Episodes.of(runner.problem, before, after))
+
+
+def measure(rng: np.random.Generator, runner: Runner, new: Policy, inside: Comparison) -> Harm:
+    """The figures of a comparison inside the box, and those of a smaller one on a wider box."""
+    problem, before, after, count = runner.problem, inside.before, inside.after, len(inside.before.points)
     wide = Problem.tree_unflatten(problem.system, (_widened(problem.box), problem.spec))
     counts = Counts.of(before, after)
     returns: list[Estimate | None] = [None] * 3
     if problem.system.reward is not None:
         with np.errstate(invalid="ignore"):
             returns = [Estimate.of(values) for values in (before.total, after.total, after.total - before.total)]
-    harm = Harm(
+    return Harm(
         counts,
         Counts.of(*paired(rng, runner, new, max(count // 4, 1), problem=wide)),
         failure_bound(counts.after, count),
@@ -159,10 +174,9 @@ def measure(rng: np.random.Generator, runner: Runner, new: Policy, count: int) -
         returns[0],
         returns[1],
         returns[2],
-        drift(runner, new, before),
-        Episodes.of(problem, before, after),
+        inside.drift,
+        inside.episodes,
     )
-    return harm, before, after
 
 
 def drift(runner: Runner, new: Policy, starts: Runs) -> float:

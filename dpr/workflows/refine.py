@@ -121,9 +121,10 @@ def _result(
     attempt: verify.Attempt | None,
 ) -> Refinement:
     problem, state, rounds, verdict = runner.problem, run.state, run.history, None
+    details = assess.details(run.key, runner, state, chosen, assessment)
     if attempt is not None:  # with all that has been seen since
-        attempt = attempt._replace(replays=assessment.remaining.merged(attempt.replays))
-        verdict = verify.conclude(problem, chosen, attempt, assessment.after)
+        attempt = attempt._replace(replays=details.remaining.merged(attempt.replays))
+        verdict = verify.conclude(problem, chosen, attempt, assessment.fresh.after)
     columns = {name: column for name, column in rounds._asdict().items() if name not in ("params", "is_run")}
     for name in ("robustness", "robustness_after"):
         columns[name] = np.array([runs.shown(score) for score in columns[name]])
@@ -131,12 +132,12 @@ def _result(
         policy=chosen,
         status=assessment.status,
         history={"round": np.arange(len(rounds.is_run)), **columns},
-        harm=assessment.harm,
-        counterexamples=assessment.counterexamples.confirmed,
-        remaining=assessment.remaining.confirmed,
-        unconfirmed=assessment.remaining.unconfirmed,
+        harm=details.harm,
+        counterexamples=details.counterexamples.confirmed,
+        remaining=details.remaining.confirmed,
+        unconfirmed=details.remaining.unconfirmed,
         unresolved=unresolved(problem, assessment.seen),
-        notes=tuple(_notes(run, assessment)),
+        notes=tuple(_notes(run, assessment.status, details)),
         verdict=verdict,
         learned=algorithm.repair.reward(state.repair) if hasattr(algorithm.repair, "reward") else None,
         num_rollouts=int(state.num_rollouts) + runner.count,
@@ -148,9 +149,9 @@ def _result(
     )
 
 
-def _notes(run: Progress, assessment: assess.Assessment) -> list[str]:
+def _notes(run: Progress, status: Status, details: assess.Details) -> list[str]:
     """What stood in the way, and what to try."""
-    status, episodes, notes = assessment.status, assessment.harm.episodes, []
+    episodes, notes = details.harm.episodes, []
     if status == Status.VIOLATED_AT_START:
         notes.append("Some starts break the rule before the policy acts: shrink the box, or start the window later.")
     if status == Status.DIVERGED:
@@ -164,7 +165,7 @@ def _notes(run: Progress, assessment: assess.Assessment) -> list[str]:
             f"The first {run.inherited} round(s) are from a checkpoint that could not be matched to this problem. "
             "Their history is as it was stored; the policies and cases were judged again."
         )
-    for whose, replays in (("the original", assessment.counterexamples), ("the result", assessment.remaining)):
+    for whose, replays in (("the original", details.counterexamples), ("the result", details.remaining)):
         if replays.unconfirmed:
             notes.append(f"With {whose}, {runs.unconfirmed_note(replays.unconfirmed)}.")
     return notes

@@ -27,7 +27,7 @@ from dpr.types import PyTree
 from dpr.workflows import assess, checks, custom, host
 from dpr.workflows.progress import Progress
 from dpr.workflows.refine import warn_of_inert_conditions
-from dpr.workflows.runs import Runner
+from dpr.workflows.runs import Runner, shown
 
 MAX_RUNS = 100_000  # in a sweep; each takes a second or so
 
@@ -89,16 +89,21 @@ def sweep(
     policy = as_policy(policy)
     runs = _runs(checks.trainable(problem, policy), compose(config), [settings | row for row in rows])
 
-    table, results = Table({name: np.array([_label(row[name]) for row in rows]) for name in axes}), []
-    table.policies = []
-    for (key, evaluator, _), state in zip(runs, _final_states(runs, host.mesh(devices)), strict=True):
-        runner = Runner(evaluator)
-        warn_of_inert_conditions(key, runner)
-        count = samples or assess.default_samples(runner)
-        chosen = assess.choose(assess.generator(key), runner, state, count)
-        assessment = assess.assess(key, runner, state, chosen, count)
-        results.append(_columns(state, assessment, int(state.num_rollouts) + runner.count))
-        table.policies.append(thawed(chosen, policy))
+    mesh, runners = host.mesh(devices), [Runner(run.evaluator) for run in runs]
+    # A CPU gains nothing from lockstep, so its cores each take a run at a time, through the code of `refine`.
+    is_lockstep = mesh is not None or jax.default_backend() != "cpu"
+    for run, runner in zip(runs[:1] if is_lockstep else runs, runners, strict=False):
+        warn_of_inert_conditions(run.key, runner)
+    states = _lockstep_states(runs, mesh) if is_lockstep else None
+
+    def finish(row: int) -> tuple[Policy, dict[str, Setting]]:
+        state = states[row] if states else Progress(*runs[row]).finish(False)
+        return _result(runs[row].key, runners[row], state, samples, has_details=not is_lockstep)
+
+    is_shared = any(run.evaluator.mesh for run in runs)  # several hosts have to make their calls in the same order
+    chosen, results = zip(*(map if is_shared else threads.parallel)(finish, range(len(runs))), strict=True)
+    table = Table({name: np.array([_label(row[name]) for row in rows]) for name in axes})
+    table.policies = [thawed(frozen, policy) for frozen in chosen]
     # A sweep over the setting `rounds` keeps that column, and has the rounds that ran in `rounds_run`.
     table.update({f"{name}_run" if name in axes else name: np.array([x[name] for x in results]) for name in results[0]})
     return table
@@ -132,23 +137,25 @@ def _runs(evaluator: Evaluator, algorithm: Composition, rows: list[dict[str, Set
     return runs
 
 
-def _columns(state: LoopState, assessment: assess.Assessment, num_rollouts: int) -> dict[str, Setting]:
-    columns: dict[str, Setting] = {
-        "status": str(assessment.status),
-        "rounds": state.round,
-        "num_rollouts": num_rollouts,
-    }
-    for when, seen in (("before", assessment.before), ("after", assessment.after)):
+def _result(
+    key: jax.Array, runner: Runner, state: LoopState, samples: int | None, has_details: bool
+) -> tuple[Policy, dict[str, Setting]]:
+    """A row's policy and columns. No column shows the details, but with them the count of rollouts is `refine`'s."""
+    samples = samples or assess.default_samples(runner)
+    chosen = assess.choose(assess.generator(key), runner, state, samples)
+    assessment = assess.assess(key, runner, state, chosen, samples)
+    if has_details:
+        assess.details(key, runner, state, chosen, assessment)
+    count, fresh = int(state.num_rollouts) + runner.count, assessment.fresh
+    columns: dict[str, Setting] = {"status": str(assessment.status), "rounds": state.round, "num_rollouts": count}
+    for when, seen in (("before", fresh.before), ("after", fresh.after)):
         columns[f"failure_rate_{when}"] = (seen.score < 0).mean()
-        columns[f"robustness_{when}"] = getattr(assessment.harm, f"robustness_{when}")
+        columns[f"robustness_{when}"] = shown(seen.scores.min())
         columns[f"return_{when}"] = seen.total.mean()
-    return columns | {"drift": assessment.harm.drift}
+    return chosen, columns | {"drift": fresh.drift}
 
 
-def _final_states(runs: list[_Run], mesh: Mesh | None) -> list[LoopState]:
-    """A CPU gains nothing from lockstep, so its cores each take a run at a time, through the code of `refine`."""
-    if mesh is None and jax.default_backend() == "cpu":
-        return threads.parallel(lambda run: Progress(*run).finish(False), runs)
+def _lockstep_states(runs: list[_Run], mesh: Mesh | None) -> list[LoopState]:
     groups = collections.defaultdict(list)
     states: dict[int, LoopState] = {}
     for index, run in enumerate(runs):  # those with the same static settings run in lockstep
