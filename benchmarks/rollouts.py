@@ -98,6 +98,9 @@ def accelerator():
     for count in (64, 4096, 2**16, 2**20 if device.platform != "cpu" else 2**17):
         first, seconds = robustness(problem, policy, count)
         print(f"{count:8} rollouts: {count * 200 / seconds:.3g} steps/s (compile {first:.2f} s)")
+    count = 2**22 if device.platform != "cpu" else 2**17
+    seconds = timed(lambda: dpr.falsify(0, problem, policy, count, method="uniform", stop_early=False), repeats=3)[1]
+    print(f"{count:8} rollouts through falsify: {count * 200 / seconds:.3g} steps/s")
     block = jnp.ones(2**27)
     bandwidth = 2 * block.nbytes / timed(jax.jit(jnp.negative), block)[1]
     traffic = 2 * 4 * (3 + 32 + 32 + 1 + 2)  # each activation and state, written once and read once

@@ -197,3 +197,17 @@ def test_only_the_evaluator_runs_the_simulator():
     root = Path(inspect.getfile(dpr)).parent
     callers = {file for file in root.rglob("*.py") if re.search(r"\b(rollout|outcome)\(", file.read_text("utf-8"))}
     assert {file.relative_to(root).parts[0] for file in callers} == {"evaluate", "rollout.py"}
+
+
+@pytest.mark.exhaustive
+def test_a_sweep_on_an_accelerator_runs_in_lockstep_and_agrees_with_one_on_a_cpu(monkeypatch):
+    def sweep():
+        return dpr.sweep(*toys.cart(), 2, QUICK, limit=[1.0, 2.0], samples=512)
+
+    alone = sweep()
+    monkeypatch.setattr(jax, "default_backend", lambda: "gpu")  # the CPU takes an accelerator's branches
+    together = sweep()
+    assert list(together["status"]) == list(alone["status"]) == ["repaired", "already safe"] * 2
+    for name in ("rounds", "failure_rate_before", "failure_rate_after", "robustness_after", "drift"):
+        np.testing.assert_allclose(together[name], alone[name], rtol=0.01, err_msg=name)
+    assert (together["num_rollouts"] < alone["num_rollouts"]).all()
