@@ -1,12 +1,15 @@
-"""Keeping XLA from three rewrites that give wrong values.
+"""Keeping XLA from four rewrites that give wrong values.
 
 - It writes `x.at[1:].set(x[:-1])`, the usual delay line, in place, and reads what it has just overwritten
   (XLA issue 49176).
 - It merges two dynamic slices, as in `jnp.roll(x, n)[i]`, and forgets to clamp an index (XLA issue 49121). An update
   that may be dropped, and a lookup of one place, become such slices.
 - It takes an integer's square or absolute value to be positive, even where that has wrapped around.
+- On a CPU it fuses a matrix product with a nearby sum or maximum, and then misreads a matrix whose entries are all
+  equal, as in `(x @ jnp.ones((4, 4))).sum()` in a batch. `compiler.options` turns that fusion off, but cannot do so
+  under a user's own `jit`.
 
-All three need one operation to feed another directly, so dpr puts a copy between them that XLA cannot see
+All four need one operation to feed another directly, so dpr puts a copy between them that XLA cannot see
 through. `jnp.copy` and `lax.optimization_barrier` would be removed too early.
 
 XLA also computes a value anew for each of its readers, and does not always round it alike. `in_memory` prevents that.
@@ -34,6 +37,10 @@ def guarded(eqns: list[core.JaxprEqn]) -> list[core.JaxprEqn]:
     for eqn in eqns:
         if eqn.primitive.name == "optimization_barrier":
             result += [_copy(eqn, *pair, in_memory) for pair in zip(eqn.invars, eqn.outvars, strict=True)]
+        elif eqn.primitive.name == "dot_general" and id(eqn.outvars[0]) not in copied:
+            *operands, value = (core.Var(var.aval) for var in (*eqn.invars, *eqn.outvars))
+            result += [_copy(eqn, *pair) for pair in zip(eqn.invars, operands, strict=True)]
+            result += [eqn.replace(invars=operands, outvars=[value]), _copy(eqn, value, eqn.outvars[0])]
         elif _needs_own_array(eqn, computed) and id(eqn.invars[0]) not in copied:
             copy = core.Var(eqn.invars[0].aval)
             result += [_copy(eqn, eqn.invars[0], copy), eqn.replace(invars=[copy, *eqn.invars[1:]])]

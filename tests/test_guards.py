@@ -8,6 +8,7 @@ from jax import lax
 
 import dpr
 from dpr.evaluate.program import Program
+from tests import onnx_models
 
 SHIFTS = {
     "set": lambda v: v.at[1:].set(v[:-1]),
@@ -80,3 +81,39 @@ def test_two_to_a_whole_power_in_half_precision(power):
     exponents = np.arange(64, dtype=np.int32) % 12
     program = Program(power, exponents)
     np.testing.assert_array_equal(jax.jit(lambda n: program(n))(exponents), 2.0**exponents)
+
+
+WEIGHTS = np.linspace(-1, 0.3, 16, dtype=np.float32)
+EQUAL_ENTRIES = {
+    "then a minimum": lambda x, xp: (xp.tanh(x @ xp.full((4, 16), 0.5, "f")) * WEIGHTS).min(),
+    "then a sum": lambda x, xp: (xp.tile(x @ xp.full((4, 4), 0.5, "f"), 4) * WEIGHTS).sum(),
+    "after a sum": lambda x, xp: ((x[None] * WEIGHTS[:, None]).sum(1) @ xp.full((16, 16), 0.5, "f") * WEIGHTS).min(),
+}
+
+
+def in_every_interface(problem, policy=None):
+    """Conditions, with their robustness from a search and from a user's own `jit`."""
+    runs = dpr.falsify(0, problem, policy, 8192, method="uniform", stop_early=False).runs.take(slice(512))
+    return runs.values, runs.score, jax.jit(jax.vmap(lambda x: dpr.robustness(problem, policy, {"x": x})))(runs.values)
+
+
+def one_step(step):
+    system = dpr.System(lambda env, key: env["x"], step, lambda x: {"y": x[0]}, dt=1.0, horizon=1)
+    return dpr.Problem(system, dpr.Box(x=([0] * 4, [1] * 4)), "next (y > 0)")
+
+
+@pytest.mark.parametrize("name", EQUAL_ENTRIES)
+def test_a_product_with_a_matrix_of_equal_entries_beside_a_reduction(name):
+    function = EQUAL_ENTRIES[name]
+    points, *results = in_every_interface(one_step(lambda x, action, env: jnp.full(4, function(x, jnp))))
+    for result in results:
+        np.testing.assert_allclose(result, [function(x, np) for x in points], atol=1e-4)
+
+
+def test_such_a_product_in_an_onnx_policy(tmp_path):
+    body = """w = ConstantOfShape<value=float[1]{0.5}>(shape) h = MatMul(x, w) t = Tanh(h) m = Mul(t, scale)
+        y = ReduceMin<axes=[1]>(m)"""
+    policy = dpr.load_policy(onnx_models.write(tmp_path, body, opset=17, shape=[4, 16], scale=WEIGHTS))
+    points, *results = in_every_interface(one_step(lambda x, action, env: jnp.full(4, action[0])), policy)
+    for result in results:
+        np.testing.assert_allclose(result, [EQUAL_ENTRIES["then a minimum"](x, np) for x in points], atol=1e-4)

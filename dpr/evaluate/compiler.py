@@ -37,14 +37,14 @@ def check_version() -> None:
 
 
 def options(is_brief: bool = False) -> dict[str, Any]:
-    """XLA's options. On a CPU, vectors have 256 bits: with 512, jax 0.11.2 gets most arctangents wrong.
-
-    LLVM's first level of optimisation gives kernels as fast as its third, and compiles a third faster. A brief program
-    goes without any. It then compiles in half that time, and runs several times more slowly.
-    """
+    """XLA's options. A brief program is not optimised: it compiles in half the time, and runs several times slower."""
     if jax.default_backend() != "cpu":
         return {}
-    return {"xla_cpu_prefer_vector_width": 256, "xla_backend_optimization_level": 0 if is_brief else 1}
+    return {
+        "xla_backend_optimization_level": 0 if is_brief else 1,  # as fast as level 3, and a third quicker to compile
+        "xla_cpu_prefer_vector_width": 256,  # with 512 bits, jax 0.11.2 gets most arctangents wrong
+        "xla_cpu_experimental_ynn_fusion_type": "LIBRARY_FUSION_TYPE_INDIVIDUAL_DOT",  # see `guards`
+    }
 
 
 def is_on_host() -> bool:
