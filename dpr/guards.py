@@ -40,7 +40,7 @@ def guarded(eqns: list[core.JaxprEqn]) -> list[core.JaxprEqn]:
         elif eqn.primitive.name == "dot_general" and id(eqn.outvars[0]) not in copied:
             *operands, value = (core.Var(var.aval) for var in (*eqn.invars, *eqn.outvars))
             result += [_copy(eqn, *pair) for pair in zip(eqn.invars, operands, strict=True)]
-            result += [eqn.replace(invars=operands, outvars=[value]), _copy(eqn, value, eqn.outvars[0])]
+            result += [eqn.replace(invars=[*operands], outvars=[value]), _copy(eqn, value, eqn.outvars[0])]
         elif _needs_own_array(eqn, computed) and id(eqn.invars[0]) not in copied:
             copy = core.Var(eqn.invars[0].aval)
             result += [_copy(eqn, eqn.invars[0], copy), eqn.replace(invars=[copy, *eqn.invars[1:]])]
