@@ -5,9 +5,8 @@
 - It merges two dynamic slices, as in `jnp.roll(x, n)[i]`, and forgets to clamp an index (XLA issue 49121). An update
   that may be dropped, and a lookup of one place, become such slices.
 - It takes an integer's square or absolute value to be positive, even where that has wrapped around.
-- On a CPU it fuses a matrix product with a nearby sum or maximum, and then misreads a matrix whose entries are all
-  equal, as in `(x @ jnp.ones((4, 4))).sum()` in a batch. `compiler.options` turns that fusion off, but cannot do so
-  under a user's own `jit`.
+- On a CPU it fuses a large matrix product with a nearby sum or maximum, and then misreads a matrix whose entries are
+  all equal. `compiler.options` turns that fusion off, but cannot do so under a user's own `jit`.
 
 All four need one operation to feed another directly, so dpr puts a copy between them that XLA cannot see
 through. `jnp.copy` and `lax.optimization_barrier` would be removed too early.

@@ -10,8 +10,6 @@ import pytest
 
 from dpr import cli
 
-WORTH_CACHING = 0.02  # seconds of compiling; most of dpr's programs take less than JAX's default of 1
-
 matplotlib.use("Agg")
 jax.config.update("jax_numpy_rank_promotion", "raise")
 hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
@@ -25,10 +23,6 @@ def pytest_configure(config):
         config.add_cleanup(folder.cleanup)
         os.environ["JAX_COMPILATION_CACHE_DIR"] = folder.name
     jax.config.update("jax_compilation_cache_dir", os.environ["JAX_COMPILATION_CACHE_DIR"])
-    os.environ["JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS"] = str(WORTH_CACHING)
-    jax.config.update("jax_persistent_cache_min_compile_time_secs", WORTH_CACHING)
-    # The workers keep every core busy, and compiling on several threads takes more time in all.
-    os.environ.setdefault("XLA_FLAGS", "--xla_cpu_parallel_codegen_split_count=1")
 
 
 def pytest_collection_modifyitems(items):

@@ -70,10 +70,8 @@ def test_mjx_matches_mujoco_with_changed_physics_and_does_not_reset():
     assert abs(angles[-1]) > 0.2 and trace.total < 60
 
 
-@pytest.mark.parametrize(
-    "backend",
-    [pytest.param("generalized", marks=pytest.mark.slow), pytest.param("positional", marks=pytest.mark.exhaustive)],
-)
+@pytest.mark.exhaustive
+@pytest.mark.parametrize("backend", ["generalized", "positional"])
 def test_another_back_end_reads_each_parameter_and_has_a_gradient(backend):
     names = PHYSICS if backend == "generalized" else PHYSICS[:3]
     box = dpr.Box(q=([0, 0.05], [0, 0.05]), qd=([0, 0], 0), **dict.fromkeys(names, (0.5, 2)))
@@ -113,7 +111,7 @@ def test_the_hopper_falls_and_feels_mass_and_friction(data):
     assert len(set(seen.digest)) == 4 and np.isfinite(seen.score).all() and (seen.score < 0).any()
 
 
-@pytest.mark.slow
+@pytest.mark.exhaustive
 def test_the_shipped_inverted_pendulum_balances_and_can_be_made_to_fall():
     problem, policy = dpr.tasks.load("inverted_pendulum")
     assert dpr.robustness(problem, policy, {"q": [0.01, -0.01], "qd": [0.01, -0.01]}) > 0

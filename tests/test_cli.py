@@ -58,6 +58,7 @@ def test_a_stored_run_of_format_1_opens_whole():
         assert dpr.robustness(problem, run.policy, example.env, example.key) > 0
 
 
+@pytest.mark.slow
 def test_exit_codes_and_folders(command, tmp_path):
     assert command("falsify", "--budget", 30)[0] == 1
     assert command("replay", "runs/cruise-1")[0] == 1
@@ -98,6 +99,7 @@ def test_bad_input_gets_one_line(command, tmp_path, args, message):
     assert not list(tmp_path.glob("runs/*"))
 
 
+@pytest.mark.slow
 def test_names_stay_text_in_a_browser(tmp_path):
     name = "<script>document.title='$\\x{$'</script>"
     system = dpr.System(lambda env, key: env[name], lambda x, a, env: x, lambda x: {name: x}, 1.0, 2)

@@ -22,7 +22,7 @@ def written(body):
     return Program(1, f"def program(x, y):\n    return ({body},)", (), "float32", False, "unoptimised", False)
 
 
-@pytest.mark.parametrize("seeds", [range(1, 71), pytest.param(range(71, 2001), marks=pytest.mark.exhaustive)])
+@pytest.mark.parametrize("seeds", [range(1, 41), pytest.param(range(41, 2001), marks=pytest.mark.exhaustive)])
 def test_bounds_hold_on_generated_programs_and_most_are_finite(seeds):
     tally = soundness.Tally()
     for first in range(0, len(seeds), soundness.CHUNK):
@@ -118,7 +118,9 @@ def test_the_comparison_has_no_tolerance_and_sees_runs_that_are_not_finite(monke
     assert compare.compare([(program, program.trace())])[0].outcome == outcome
 
 
-@pytest.mark.parametrize("seeds", [range(1, 3), slow(range(3, 40))])
+@pytest.mark.parametrize(
+    "seeds", [range(1, 3), slow(range(3, 10)), pytest.param(range(10, 40), marks=pytest.mark.exhaustive)]
+)
 def test_numpy_gives_the_bounds_that_xla_does(seeds):
     agreed = []
     for seed in seeds:

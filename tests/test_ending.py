@@ -94,6 +94,7 @@ def lengths(problem, policy):
     return 30
 
 
+@pytest.mark.slow
 def test_a_repair_does_not_put_the_flame_out():
     problem, policy = furnace("always (heat <= 5)")  # at full load, no power that keeps the flame meets this
     result = dpr.refine(0, problem, policy, QUICK, samples=500)

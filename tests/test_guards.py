@@ -51,6 +51,7 @@ def test_a_square_that_wraps_around_is_negative():
     assert jax.jit(lambda n: run(n))(jnp.int8(21)) == -1  # 441 is stored as -71
 
 
+@pytest.mark.slow
 def test_a_plant_with_a_delay_line_is_simulated_differentiated_and_proved():
     def step(line, action, env):
         return jnp.interp(line[0].at[1:3].set(line[0, :2]), jnp.arange(6.0), jnp.arange(6.0))[None]

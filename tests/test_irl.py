@@ -52,6 +52,7 @@ def demonstrations(rows):
     return dpr.Demonstrations({}, jnp.asarray(PLACES[rows]), jnp.asarray(ACTIONS[rows]), jnp.ones((len(rows), 3), bool))
 
 
+@pytest.mark.slow
 def test_the_gradient_converges_to_the_difference_of_feature_expectations():
     weights = np.array([0.4, -0.7, 0.2])
     own = (softmax(FEATURES @ weights + np.log(PI)) - softmax(ACTIONS.sum(1) + np.log(PI))) @ FEATURES
@@ -62,6 +63,7 @@ def test_the_gradient_converges_to_the_difference_of_feature_expectations():
         assert errors[1] < 0.02 < errors[0] and np.abs(exact).max() > 0.15
 
 
+@pytest.mark.slow
 def test_a_known_reward_is_recovered_from_demonstrations():
     truth = np.array([-0.8, 1.0, 0.6])
     shown = demonstrations(np.repeat(range(8), np.round(400 * softmax(FEATURES @ truth)).astype(int)))

@@ -226,7 +226,14 @@ def random_policy(seed):
     return dpr.Policy(apply, normal(4, 6, seed=seed) / 2)
 
 
-@pytest.mark.parametrize("seeds", [range(6), pytest.param(range(6, 150), marks=pytest.mark.slow)])
+@pytest.mark.parametrize(
+    "seeds",
+    [
+        range(6),
+        pytest.param(range(6, 40), marks=pytest.mark.slow),
+        pytest.param(range(40, 150), marks=pytest.mark.exhaustive),
+    ],
+)
 def test_random_policies_match_onnxruntime_or_are_refused_by_name(seeds, tmp_path):
     observations, refused = normal(5, 4), []
     for seed in seeds:

@@ -34,6 +34,7 @@ class Shrink(NamedTuple):
         return state, evaluator, jax.tree.map(lambda w: self.factor * w, evidence.params)
 
 
+@pytest.mark.slow
 def test_the_manuals_parts_repair_under_jit_and_vmap():
     assert all(len(block.strip().splitlines()) <= 30 for block in PAGE)
     parts = MANUAL["NearTheWorst"](), MANUAL["Evolution"](sigma=0.2), MANUAL["BreaksNothing"]()

@@ -47,7 +47,8 @@ def cartpole(session, start):
 
 
 @pytest.mark.parametrize(
-    ("name", "plant", "rate"), [("dp_more", double_pendulum, 0.61), ("a2c_cartpole", cartpole, 0.10)]
+    ("name", "plant", "rate"),
+    [("dp_more", double_pendulum, 0.61), pytest.param("a2c_cartpole", cartpole, 0.10, marks=pytest.mark.exhaustive)],
 )
 def test_the_exported_policy_never_fails_on_a_numpy_plant(data, tmp_path, name, plant, rate):
     problem, policy = problems.load(name)
@@ -73,6 +74,7 @@ def test_an_unsafe_arch_controller_is_repaired_and_proved(data, name):
     assert dpr.verify(0, problems.load(name)[0], dpr.refine(0, *problems.load(name)).policy).status == "proved"
 
 
+@pytest.mark.exhaustive
 def test_a_repair_does_no_harm_on_a_box_that_it_was_not_shown(data):
     problem, policy = problems.load("neurips_pendulum")
     # The swing-up is chaotic, so rounding decides which path one seed's repair takes.

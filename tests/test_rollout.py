@@ -223,7 +223,7 @@ def test_a_condition_with_no_effect_is_named():
         assert dpr.falsify(0, problem, None, 200, method="uniform").inert == ("a[1]", "mass")
 
 
-@pytest.mark.parametrize("call", [functools.partial(dpr.falsify, budget=200), dpr.verify])
+@pytest.mark.parametrize("call", [functools.partial(dpr.falsify, budget=200, method="uniform"), dpr.verify])
 def test_a_warning_points_to_the_users_own_line(call):
     with pytest.warns(UserWarning, match="no effect") as caught:
         call(0, toys.static(lambda a, mass: 2 + a + 0 * mass, a=(0, 1), mass=(1, 2)), None)

@@ -47,6 +47,7 @@ def test_log_expected_improvement_is_accurate_far_into_the_tail():
 
 
 @pytest.mark.parametrize("kind", ["duplicates", "constant", "infinite", "nan", "huge", "tiny"])
+@pytest.mark.slow
 def test_bayes_keeps_proposing_new_points(kind):
     method, is_free = falsification.Bayes(), jnp.array([True, False, True])
     points = jnp.full((16, 3), 0.5) if kind == "duplicates" else jax.random.uniform(KEY, (16, 3))
@@ -78,6 +79,7 @@ def test_each_acquisition_finds_a_small_region_with_badly_scaled_inputs(method):
     assert dpr.falsify(0, problem, None, 70, method=method).found  # a uniform search would, 2 times in 100
 
 
+@pytest.mark.slow
 def test_a_small_clause_does_not_mask_another():
     system = dpr.System(lambda env, key: env["x"], lambda x, a, env: x, lambda x: {"x": x}, 1.0, 1)
     spec = "always (1e-6 * (2 + x[0]) > 0 and 100 * ((x[1] - 0.3)^2 + (x[2] - 0.6)^2) > 0.01)"
@@ -162,6 +164,7 @@ def test_thirty_rollouts_falsify_the_published_controllers(data, name):
     assert sum(dpr.falsify(seed, *problems.load(name), 30).found for seed in range(10)) >= 9
 
 
+@pytest.mark.slow
 def test_the_needle_is_found(data):
     assert dpr.falsify(0, *problems.load("ppo_pendulum")).found
 

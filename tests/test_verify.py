@@ -41,7 +41,7 @@ def test_a_violation_replays_and_the_bound_covers_the_true_rate():
     assert rate < verdict.failure_bound < 1.2 * rate
 
 
-CHEAP_OR_TIGHT = ("acc", "nav_standard", "docking", "cartpole")
+IN_CI = ("acc", "tora_remain", "nav_standard")  # of the ARCH instances: two that need one cell, and one that needs many
 NEVER_PROVED = {
     "a billionth": (lambda a: jnp.where((jnp.abs(a - 0.3137) < 5e-4).all(), -1.0, 1.0), "always (y >= 0)"),
     "NaN": (lambda a: 1 + jnp.sqrt(jnp.abs(a[0] - 0.3137) - 1e-7), "always (y >= 0)"),
@@ -157,7 +157,7 @@ def test_the_prover_works_in_float64_mode_too():
 
 @pytest.mark.parametrize(
     "name",
-    [pytest.param(n, marks=pytest.mark.slow if n in CHEAP_OR_TIGHT else pytest.mark.exhaustive) for n in arch.SAFE],
+    [pytest.param(n, marks=pytest.mark.slow if n in IN_CI else pytest.mark.exhaustive) for n in arch.SAFE],
 )
 def test_the_safe_arch_instances_are_proved(data, name):
     problem, policy = arch.instance(name)
@@ -207,6 +207,7 @@ def test_nothing_is_proved_on_a_device_whose_rounding_is_not_covered(monkeypatch
     assert verdict.status == "unknown" and "JAX_PLATFORMS=cpu" in verdict.reason
 
 
+@pytest.mark.slow
 def test_a_failing_run_that_does_not_replay_is_reported():
     def fickle(a):  # it fails in a batch only
         return jax.pure_callback(lambda a: a + 1 - 3 * a.ndim, a, a, vmap_method="expand_dims")
