@@ -37,7 +37,7 @@ def check_version() -> None:
 
 
 def options(is_brief: bool = False) -> dict[str, Any]:
-    """XLA's options. A brief program is not optimised: it compiles in half the time, and runs several times slower."""
+    """XLA's options. A brief program is not optimised: it compiles sooner, and runs several times slower."""
     if jax.default_backend() != "cpu":
         return {}
     return {

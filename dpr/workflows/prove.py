@@ -43,32 +43,14 @@ def _batch_size() -> int:
     return 4 if jax.default_backend() == "cpu" else 512
 
 
-class _Program:
-    """The bounds for a batch of cells. Most proofs take far longer to compile than to run, so at first it is compiled
-    without optimisation. It is compiled again once it has run for as long as that took."""
-
-    def __init__(self, lowered: jax.stages.Lowered) -> None:
-        started = time.monotonic()
-        self.lowered, self.compiled = lowered, lowered.compile(compiler.options(is_brief=True))
-        self.seconds_left = time.monotonic() - started
-
-    def __call__(self, arguments: PyTree, batches: list[Cells]) -> list[tuple[np.ndarray, np.ndarray]]:
-        if self.seconds_left < 0:
-            self.compiled, self.seconds_left = self.lowered.compile(compiler.options()), np.inf
-        started = time.monotonic()
-        results = threads.parallel(lambda cells: compiler.to_numpy(self.compiled(*arguments, *cells)), batches)
-        self.seconds_left -= time.monotonic() - started
-        return results
-
-
 @functools.lru_cache(16)
-def _program(structure: PyTree, shapes: tuple[jax.ShapeDtypeStruct, ...], free: tuple[int, ...]) -> _Program:
-    """One for all problems and policies of the same shape."""
+def _program(structure: PyTree, shapes: tuple[jax.ShapeDtypeStruct, ...], free: tuple[int, ...]) -> jax.stages.Compiled:
+    """The bounds for a batch of cells. One serves all problems and policies of the same shape."""
     problem, policy = jax.tree.unflatten(structure, shapes)
     bound = jax.jit(jax.vmap(Reach(problem, policy, free), (None, None, 0, 0)))
     with jax.enable_x64(True):
         cells = jax.ShapeDtypeStruct((_batch_size(), problem.box.dim), np.float64)
-        return _Program(bound.lower(problem, policy, cells, cells))
+        return bound.lower(problem, policy, cells, cells).compile(compiler.options())
 
 
 def bounder(problem: Problem, policy: Policy | None) -> Callable[[Cells], tuple[np.ndarray, np.ndarray]]:
@@ -85,7 +67,8 @@ def bounder(problem: Problem, policy: Policy | None) -> Callable[[Cells], tuple[
         count = len(cells.low)
         batches = (np.arange(count + -count % _batch_size()) % count).reshape(-1, _batch_size())
         with jax.enable_x64(True):
-            lower, blame = threads.concatenate(program(arguments, [cells.take(rows) for rows in batches]))
+            parts = threads.parallel(lambda rows: compiler.to_numpy(program(*arguments, *cells.take(rows))), batches)
+        lower, blame = threads.concatenate(parts)
         return lower[:count], blame[:count]
 
     return bound
