@@ -23,6 +23,8 @@ import jax.numpy as jnp
 from jax.extend import core
 from jax.interpreters import ad, batching, mlir
 
+from dpr.types import PyTree
+
 distinct_copy = core.Primitive("distinct_copy")
 in_memory = core.Primitive("in_memory")
 
@@ -49,6 +51,12 @@ def guarded(eqns: list[core.JaxprEqn]) -> list[core.JaxprEqn]:
         else:
             result.append(eqn)
     return result
+
+
+def hidden(weights: PyTree) -> PyTree:
+    """The same weights, but XLA cannot see whether their entries are equal. This guards the products of a policy that
+    comes from a file, whose program is not traced by `evaluate`."""
+    return jax.tree.map(in_memory.bind, weights)
 
 
 @jax.custom_batching.custom_vmap

@@ -111,10 +111,18 @@ def test_a_product_with_a_matrix_of_equal_entries_beside_a_reduction(name):
         np.testing.assert_allclose(result, [function(x, np) for x in points], atol=1e-4)
 
 
-def test_such_a_product_in_an_onnx_policy(tmp_path):
-    body = """w = ConstantOfShape<value=float[1]{0.5}>(shape) h = MatMul(x, w) t = Tanh(h) m = Mul(t, scale)
-        y = ReduceMin<axes=[1]>(m)"""
-    policy = dpr.load_policy(onnx_models.write(tmp_path, body, opset=17, shape=[4, 16], scale=WEIGHTS))
+ONNX_PRODUCTS = {
+    "weights": "h = MatMul(x, w)",
+    "a constant": "c = ConstantOfShape<value=float[1]{0.5}>(shape) h = MatMul(x, c)",
+    "einsum": 'h = Einsum<equation="i,ij->j">(x, w)',
+}
+
+
+@pytest.mark.parametrize("name", ONNX_PRODUCTS)
+def test_such_a_product_in_an_onnx_policy(tmp_path, name):
+    body = f"{ONNX_PRODUCTS[name]} t = Tanh(h) m = Mul(t, scale) y = ReduceMin<axes=[0]>(m)"
+    stored = {"w": np.full((4, 16), 0.5, "f"), "shape": [4, 16], "scale": WEIGHTS}
+    policy = dpr.load_policy(onnx_models.write(tmp_path, body, "float[1] y", "float[4] x", 17, **stored))
     points, *results = in_every_interface(one_step(lambda x, action, env: jnp.full(4, action[0])), policy)
-    for result in results:
+    for result in (*results, jax.jit(jax.vmap(policy))(points)[:, 0]):
         np.testing.assert_allclose(result, [EQUAL_ENTRIES["then a minimum"](x, np) for x in points], atol=1e-4)

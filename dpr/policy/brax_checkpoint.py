@@ -10,6 +10,7 @@ from typing import cast
 import jax
 import numpy as np
 
+from dpr import guards
 from dpr.errors import InputError, as_input_error
 from dpr.policy.policy import Policy
 from dpr.types import Observation, Params, PyTree
@@ -46,7 +47,7 @@ class Network:
         is_normalised = config["normalize_observations"]
         preprocess = running_statistics.normalize if is_normalised else types.identity_observation_preprocessor
         network = make_ppo_networks(self.sizes, config["action_size"], preprocess, **options)
-        outputs = network.policy_network.apply(frozen["normaliser"], params, obs)
+        outputs = network.policy_network.apply(frozen["normaliser"], guards.hidden(params), obs)
         return network.parametric_action_distribution.mode(outputs)
 
 

@@ -38,7 +38,7 @@ _REDUCTIONS = {f"reduce_{name}": f"Reduce{name.title()}" for name in ("sum", "pr
 _CALLS = ("jit", "custom_jvp_call", "custom_vjp_call")
 # Operations that only rearrange the values of their first operand.
 _MOVES = ("reshape", "squeeze", "transpose", "broadcast_in_dim", "slice", "dynamic_slice", "split", "unstack",
-          "gather", "rev", "copy", "distinct_copy", "convert_element_type", "neg")  # fmt: skip
+          "gather", "rev", "copy", "distinct_copy", "in_memory", "convert_element_type", "neg")  # fmt: skip
 _OPSET = 18
 
 type _Value = Any  # an array, a `_Weight` or the name of a tensor, as described above

@@ -8,10 +8,11 @@ import numpy as np
 import onnx
 from onnx import numpy_helper
 
+from dpr import guards
 from dpr.errors import InputError, as_input_error
 from dpr.policy.onnx_ops import STATIC_INPUTS, Operator
 from dpr.policy.onnx_opsets import check_operators, check_type, opset_of, read_node
-from dpr.policy.onnx_wiring import dims, downstream, inputs_of, needed, upstream
+from dpr.policy.onnx_wiring import LAYERS, dims, downstream, inputs_of, needed, upstream
 from dpr.types import Array, PyTree
 
 
@@ -53,7 +54,7 @@ class Program:
             if tensor.name in used and tensor.name not in weights
         }
         varying, defined = downstream(nodes, {*self.inputs, *weights}), {"", *self.inputs, *weights, *self._constants}
-        self._steps = []
+        self._steps, self._observed = [], downstream(nodes, set(self.inputs))
         for node in nodes:
             op, inputs, outputs = node.op_type, tuple(node.input), tuple(node.output)
             if any(name in varying for i, name in enumerate(inputs) if i in STATIC_INPUTS.get(op, ())):
@@ -77,6 +78,9 @@ class Program:
             for step in self._steps:
                 args = [values[name] for name in step.inputs]
                 if not step.is_constant:
+                    if step.op in LAYERS:
+                        pairs = zip(step.inputs, args, strict=True)
+                        args = [x if name in self._observed else guards.hidden(x) for name, x in pairs]
                     values.update(_apply(step, args))
                 elif step.outputs[0] not in values:  # shapes never change, so only the first call computes it
                     with jax.ensure_compile_time_eval():

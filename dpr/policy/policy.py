@@ -9,9 +9,7 @@ from typing import TYPE_CHECKING, Any
 
 import jax
 import jax.numpy as jnp
-from jax.extend import core
 
-from dpr import guards
 from dpr.errors import InputError
 from dpr.policy.head import Head, call_inlined, split_program
 from dpr.types import Action, Observation, Params, PyTree
@@ -161,8 +159,7 @@ class Policy:
         params, observed = jax.tree.leaves(self.params), jax.tree.leaves(obs)
         traced = jax.make_jaxpr(lambda params, obs: self.with_params(params)(obs))(self.params, obs)
         inlined = jax.make_jaxpr(functools.partial(call_inlined, traced))(*params, *observed)
-        guarded = inlined.jaxpr.replace(eqns=guards.guarded(inlined.jaxpr.eqns))  # a policy from a file has none yet
-        return split_program(core.ClosedJaxpr(guarded, inlined.consts), params, observed)
+        return split_program(inlined, params, observed)
 
     def __repr__(self) -> str:
         size = sum(jnp.size(leaf) for leaf in jax.tree.leaves(self.params))
