@@ -82,6 +82,8 @@ def _move(eqn):
             return lambda x: x.reshape(*shape, x.shape[-1])
         case "distinct_copy" | "in_memory":
             return lambda x: x
+        case "optimization_barrier":
+            return lambda *xs: xs
         case "transpose":
             return lambda x: x.transpose(*params["permutation"], -1)
         case "rev":

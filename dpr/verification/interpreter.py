@@ -22,8 +22,6 @@ from dpr.verification.primitives import RULES
 from dpr.verification.types import Aval, Bounds, DType, Equation, Program, operand_type, result_type
 from dpr.verification.values import RANDOM, Opaque, Value, admit, choose, first_opaque, is_concrete, map_forms
 
-# XLA fuses a chain of rules into one kernel, which for some hundreds of them takes minutes to run.
-_LONGEST_CHAIN = 64
 _SUMS = ("add", "add_any", "sub")
 _END_A_SUM = (
     "dot_general",
@@ -88,11 +86,12 @@ def _apply(operation: Operation, is_same: bool, *args: Operand) -> list[Form]:
         args = args[0], args[0] if operation.exponent is None else operation.exponent
     results = apply(eqn, *args)
     results = [results] if isinstance(results, Form) else list(results)
-    if operation.rule.kind == "moves":
-        return results
     if operation.extra_roundings:
         results = [rounding.reordered(results[0], operation.extra_roundings, result_type(eqn))]
-    return [affine.as_result(x, var.aval) for x, var in zip(results, eqn.outvars, strict=True)]
+    if operation.rule.kind != "moves":
+        results = [affine.as_result(x, var.aval) for x, var in zip(results, eqn.outvars, strict=True)]
+    # Without a barrier, XLA repeats each rule inside the kernels of later ones. With it, equal rules share a kernel.
+    return jax.tree.map(jax.lax.optimization_barrier, results)
 
 
 class Entry(NamedTuple):
@@ -129,7 +128,6 @@ class Interpreter:
     names_errors: bool = False
     tape: dict[Hashable, Entry] = dataclasses.field(default_factory=dict)
     _constants: dict[Hashable, Value] = dataclasses.field(default_factory=dict)
-    _depths: dict[Form, int] = dataclasses.field(default_factory=dict)
     _addends: dict[Form, frozenset[Hashable]] = dataclasses.field(default_factory=dict)  # constants added into a value
 
     def __call__(self, closed: core.ClosedJaxpr, *args: Value) -> list[Value]:
@@ -186,18 +184,10 @@ class Interpreter:
         key = (operation, *map(id, args))
         if key not in self.tape:  # a plant often computes the same sine or cosine several times
             layer = self.names_errors and name == "dot_general" and self._layer(operation, args)
-            self.tape[key] = Entry(eqn, operation, args, self._cut_chain(args, [layer] if layer else operation(*args)))
+            self.tape[key] = Entry(eqn, operation, args, [layer] if layer else operation(*args))
             if name not in _END_A_SUM:
                 self._addends.update({x: joined for x in self.tape[key].results if isinstance(x, Form)})
         return self.tape[key].results
-
-    def _cut_chain(self, args: list[Value], results: Sequence[Value]) -> Sequence[Value]:
-        """The same results, behind a barrier if they end a long chain of operations."""
-        depth = 1 + max((self._depths.get(arg, 0) for arg in args if isinstance(arg, Form)), default=0)
-        if depth >= _LONGEST_CHAIN:
-            results, depth = map_forms(jax.lax.optimization_barrier, list(results)), 0
-        self._depths.update({result: depth for result in results if isinstance(result, Form)})
-        return results
 
     def _store(self, eqn: Equation, form: Form) -> Value:
         entry = self.tape[len(self.tape)] = Entry(eqn, _stored, [form], _stored(form))
