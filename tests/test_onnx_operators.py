@@ -83,10 +83,8 @@ def test_one_node_case_of_each_operator(node_cases):
     assert outcomes(last.values(), False)["passed"] > 0.8 * len(last)
 
 
-@pytest.mark.slow
-@pytest.mark.parametrize(
-    ("is_all_observed", "has_x64"), [(False, False), pytest.param(True, True, marks=pytest.mark.exhaustive)]
-)
+@pytest.mark.exhaustive
+@pytest.mark.parametrize(("is_all_observed", "has_x64"), [(False, False), (True, True)])
 def test_every_node_case_passes_or_is_refused_by_name(node_cases, is_all_observed, has_x64):
     with jax.enable_x64(has_x64):
         assert outcomes(node_cases, is_all_observed)["passed"] > 0.7 * len(node_cases)
