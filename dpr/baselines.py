@@ -16,7 +16,7 @@ from dpr.accept import AcceptAll
 from dpr.algorithm import refinement
 from dpr.config import Config
 from dpr.evaluate import compiler
-from dpr.evaluate.evaluator import Evaluator, program
+from dpr.evaluate.evaluator import Evaluator, counting_program
 from dpr.evidence.cases import Cases, Kind
 from dpr.evidence.evidence import Evidence
 from dpr.evidence.scales import shortfall
@@ -70,7 +70,7 @@ class LagrangianRepair:
         """The state before the first update."""
         return LagrangianState(learning.init(evidence.params), jnp.ones(()))
 
-    @program()
+    @counting_program()
     def step(
         self, key: jax.Array, state: LagrangianState, evaluator: Evaluator, evidence: Evidence
     ) -> tuple[LagrangianState, Evaluator, Params]:

@@ -210,7 +210,7 @@ def _as_type_of(new: Array, old: Array) -> Array:
     return compiler.numpy().asarray(new, dtype)
 
 
-def program(*static: str, is_brief: bool = False) -> Callable[[Callable[..., PyTree]], Callable[..., PyTree]]:
+def counting_program(*static: str, is_brief: bool = False) -> Callable[[Callable[..., PyTree]], Callable[..., PyTree]]:
     """`compiler.program`, for a function that takes an evaluator and returns it in a tuple with other results.
 
     Only the count comes back from the compiled code. The problem and the policy need not be copied.

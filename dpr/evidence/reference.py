@@ -8,7 +8,7 @@ import jax.numpy as jnp
 
 from dpr import ending
 from dpr.evaluate import compiler
-from dpr.evaluate.evaluator import Evaluator, program
+from dpr.evaluate.evaluator import Evaluator, counting_program
 from dpr.evidence import cases as known
 from dpr.evidence.cases import Cases, Kind
 from dpr.evidence.scales import Scales, features, is_categorical, logit_scale, moments, root, score_units
@@ -62,7 +62,7 @@ def measure(
     return evaluator, *_summarise(evaluator.problem, observed, margin)
 
 
-@program("size")
+@counting_program("size")
 def _observe(key: jax.Array, evaluator: Evaluator, size: int) -> tuple[Evaluator, _Observed]:
     point_key, run_key, reach_key = jax.random.split(key, 3)
     problem, box = evaluator.problem, evaluator.problem.box

@@ -3,14 +3,14 @@
 import jax
 import jax.numpy as jnp
 
-from dpr.evaluate.evaluator import Evaluator, program
+from dpr.evaluate.evaluator import Evaluator, counting_program
 from dpr.types import Params
 
 STEPS = 32
 _FIRST_STEP, _LAST_STEP = 0.15, 3e-4  # in widths of the box
 
 
-@program()
+@counting_program()
 def polish(evaluator: Evaluator, params: Params, starts: jax.Array, keys: jax.Array) -> tuple[Evaluator, jax.Array]:
     """The lowest point on a descent from each of `starts` [B, D], which takes `STEPS` rollouts.
 

@@ -14,7 +14,7 @@ import optax
 from dpr import ending, parts
 from dpr.evaluate import compiler
 from dpr.evaluate.cost import Cost
-from dpr.evaluate.evaluator import Evaluator, program
+from dpr.evaluate.evaluator import Evaluator, counting_program
 from dpr.evidence import cases as known
 from dpr.evidence.cases import Cases, Kind
 from dpr.evidence.evidence import PATIENCE, RETURN_TOLERANCE, Evidence
@@ -100,7 +100,7 @@ class MaxEntRepair:
         momentum, fit = policy_step.MOMENTUM.init(params), irl.OPTIMISER.init(reward.params)
         return MaxEntState(params, momentum, 0 * one, reward, fit, _FIRST_TASK_WEIGHT * one, one, jnp.array(False))
 
-    @program()
+    @counting_program()
     def step(
         self, key: jax.Array, state: MaxEntState, evaluator: Evaluator, evidence: Evidence
     ) -> tuple[MaxEntState, Evaluator, Params]:

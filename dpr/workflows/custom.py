@@ -18,7 +18,7 @@ class Compiled:
     def __init__(self, part: parts.Search | parts.Repair | parts.Accept) -> None:
         self.part = part
         self.init = compiler.program(is_brief=True)(functools.partial(parts.first_state, part))
-        self.step = evaluator.program()(functools.partial(parts.step, part))
+        self.step = evaluator.counting_program()(functools.partial(parts.step, part))
 
     def __getattr__(self, name: str) -> object:
         return getattr(self.part, name)

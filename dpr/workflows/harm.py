@@ -10,7 +10,7 @@ from scipy import special
 
 from dpr import ending
 from dpr.evaluate import compiler
-from dpr.evaluate.evaluator import Evaluator, program
+from dpr.evaluate.evaluator import Evaluator, counting_program
 from dpr.policy.policy import Policy
 from dpr.problem import Box, Problem
 from dpr.rollout import Trace
@@ -193,7 +193,7 @@ def _widened(box: Box) -> Box:
     return box.widen(WIDENING)
 
 
-@program()
+@counting_program()
 def _drift(evaluator: Evaluator, params: Params, points: jax.Array, keys: jax.Array) -> tuple[Evaluator, jax.Array]:
     old, envs = evaluator.policy, jax.vmap(evaluator.problem.box.env)(points)
 

@@ -7,7 +7,7 @@ import numpy as np
 
 from dpr import prng
 from dpr.errors import InputError
-from dpr.evaluate.evaluator import Evaluator, program
+from dpr.evaluate.evaluator import Evaluator, counting_program
 from dpr.evaluate.single import as_key
 from dpr.evaluate.snapshot import PolicyLike, as_policy, thawed
 from dpr.policy.policy import Policy
@@ -84,7 +84,7 @@ def train(
     return Training(thawed(evaluator.policy.with_params(state.params), given), np.array(returns))
 
 
-@program()
+@counting_program()
 def _update(
     key: jax.Array,
     index: int,
