@@ -10,6 +10,8 @@ import pytest
 
 from dpr import cli
 
+WORTH_CACHING = 0.1  # seconds of compiling; JAX's default of 1 leaves out most of the programs of a repair
+
 matplotlib.use("Agg")
 jax.config.update("jax_numpy_rank_promotion", "raise")
 hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
@@ -22,7 +24,9 @@ def pytest_configure(config):
         folder = tempfile.TemporaryDirectory()
         config.add_cleanup(folder.cleanup)
         os.environ["JAX_COMPILATION_CACHE_DIR"] = folder.name
+    os.environ["JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS"] = str(WORTH_CACHING)
     jax.config.update("jax_compilation_cache_dir", os.environ["JAX_COMPILATION_CACHE_DIR"])
+    jax.config.update("jax_persistent_cache_min_compile_time_secs", WORTH_CACHING)
 
 
 def pytest_collection_modifyitems(items):

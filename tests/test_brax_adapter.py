@@ -98,7 +98,7 @@ def test_the_derived_constants_of_real_robots_are_mujocos(name):
 @pytest.mark.slow
 @pytest.mark.parametrize(
     "backend",
-    ["mjx", "generalized", *(pytest.param(b, marks=pytest.mark.exhaustive) for b in ("positional", "spring"))],
+    ["mjx", *(pytest.param(b, marks=pytest.mark.exhaustive) for b in ("generalized", "positional", "spring"))],
 )
 def test_factors_give_the_run_of_a_model_built_with_them(backend):
     box = dpr.Box(**dict.fromkeys(FACTORS, (0.1, 5)))

@@ -117,6 +117,7 @@ def test_names_stay_text_in_a_browser(tmp_path):
         capture_output=True,
         text=True,
         timeout=120,
+        env=os.environ | {"LD_PRELOAD": ""},  # the browser has an allocator of its own
     )
     assert "<title>dpr falsify: falsified</title>" in shown.stdout and "<script" not in shown.stdout
     assert f"{name}.py" in html.unescape(shown.stdout)

@@ -11,6 +11,7 @@ import pytest
 ROOT = Path(__file__).parent.parent
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 NOTEBOOKS = sorted(ROOT.glob("notebooks/*.ipynb"))
+LONG_NOTEBOOKS = "brax|ablations"  # the manual's pages run the same features
 LAYERS = [
     "__main__", "cli", "report", "tasks", "theory", "workflows", "baselines", "algorithm", "loop", "searching config",
     "composition", "falsification repair accept verification", "parts", "evidence", "evaluate", "ending", "rollout",
@@ -41,7 +42,7 @@ def test_the_examples_run(program, tmp_path):
 @pytest.mark.parametrize(
     "file",
     [
-        pytest.param(file, marks=pytest.mark.exhaustive if "brax" in file.stem else pytest.mark.slow)
+        pytest.param(file, marks=pytest.mark.exhaustive if re.search(LONG_NOTEBOOKS, file.stem) else pytest.mark.slow)
         for file in NOTEBOOKS
     ],
     ids=lambda file: file.stem,

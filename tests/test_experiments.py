@@ -62,7 +62,7 @@ def test_four_devices_agree_with_one(on_one_device, hosts):
 
 
 @pytest.mark.parametrize(
-    "kills", [pytest.param(4, marks=pytest.mark.slow), pytest.param(20, marks=pytest.mark.exhaustive)]
+    "kills", [pytest.param(2, marks=pytest.mark.slow), pytest.param(20, marks=pytest.mark.exhaustive)]
 )
 def test_a_run_that_is_killed_again_and_again_ends_bit_for_bit_the_same(kills, tmp_path):
     def latest():

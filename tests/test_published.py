@@ -1,5 +1,6 @@
 """Repairs of third-party policies with default settings, checked without dpr."""
 
+import functools
 import itertools
 
 import numpy as np
@@ -11,6 +12,11 @@ from benchmarks import problems, repair
 from dpr.workflows import runs
 
 pytestmark = pytest.mark.slow
+
+
+@functools.cache
+def repaired(name):
+    return dpr.refine(0, *problems.load(name)).policy
 
 
 def double_pendulum(session, x):
@@ -47,15 +53,18 @@ def cartpole(session, start):
 
 
 @pytest.mark.parametrize(
-    ("name", "plant", "rate"),
-    [("dp_more", double_pendulum, 0.61), pytest.param("a2c_cartpole", cartpole, 0.10, marks=pytest.mark.exhaustive)],
+    ("name", "plant", "rate", "count"),
+    [
+        ("dp_more", double_pendulum, 0.61, 10_000),  # the next test proves the rest
+        pytest.param("a2c_cartpole", cartpole, 0.10, 100_000, marks=pytest.mark.exhaustive),
+    ],
 )
-def test_the_exported_policy_never_fails_on_a_numpy_plant(data, tmp_path, name, plant, rate):
+def test_the_exported_policy_never_fails_on_a_numpy_plant(data, tmp_path, name, plant, rate, count):
     problem, policy = problems.load(name)
     low, high = np.float64(problem.box.low), np.float64(problem.box.high)
     starts = np.concatenate(
         [
-            np.random.default_rng(1).uniform(low, high, (100_000, len(low))),
+            np.random.default_rng(1).uniform(low, high, (count, len(low))),
             [*itertools.product(*zip(low, high, strict=True))],
         ]
     )
@@ -65,13 +74,13 @@ def test_the_exported_policy_never_fails_on_a_numpy_plant(data, tmp_path, name, 
         return plant(onnxruntime.InferenceSession(tmp_path / "policy.onnx"), starts.T)
 
     assert failures(policy, starts[:10_000]).mean() == pytest.approx(rate, abs=0.015)
-    assert failures(dpr.refine(0, problem, policy).policy, starts).sum() == 0
+    assert failures(repaired(name), starts).sum() == 0
 
 
 @pytest.mark.parametrize("name", ["single_pendulum_2023", "dp_more"])
 def test_an_unsafe_arch_controller_is_repaired_and_proved(data, name):
     assert dpr.verify(0, *problems.load(name)).status == "falsified"
-    assert dpr.verify(0, problems.load(name)[0], dpr.refine(0, *problems.load(name)).policy).status == "proved"
+    assert dpr.verify(0, problems.load(name)[0], repaired(name)).status == "proved"
 
 
 @pytest.mark.exhaustive

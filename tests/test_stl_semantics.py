@@ -19,11 +19,13 @@ traces = st.lists(st.tuples(st.integers(-3, 3), st.integers(-3, 3)), min_size=1,
 )
 
 
-@pytest.mark.slow
-def test_conformance_cases(data):
+@pytest.mark.parametrize(
+    "part", [pytest.param(part, marks=pytest.mark.exhaustive if part else pytest.mark.slow) for part in range(3)]
+)
+def test_conformance_cases(data, part):
     cases = json.loads(data("stl", "cases.json").read_text())
     assert len(cases) == 400
-    for case in cases:
+    for case in cases[part::3]:
         values = stl.evaluate(stl.parse(case["formula"]), case["signals"], dt=case["dt"])
         np.testing.assert_allclose(values, np.array(case["robustness"], float), 1e-5, 1e-4, err_msg=case["formula"])
 
