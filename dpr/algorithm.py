@@ -43,7 +43,7 @@ def refinement(
         repair: A `dpr.parts.Repair`. The default is `dpr.repair.MaxEntRepair()`.
         accept: A `dpr.parts.Accept`. The default is `dpr.accept.Backtracking()`.
         **settings: Any setting of those parts, or one of the loop's own. `margin` is the robustness to aim for, over
-            that of a typical safe run. `rounds` is the most rounds, and `budget` the rollouts after which none starts.
+            that of a typical safe run. `rounds` is the most rounds, and `budget` the most rollouts.
             `sample` is the size of the fixed sample of the box. `chunk` rollouts run at once, spread over the devices
             of `mesh`.
 

@@ -59,15 +59,16 @@ _timeout = click.option("--timeout", type=click.FloatRange(0, min_open=True), de
 @_timeout
 @click.option("--prove/--no-prove", default=True, help="Verify the result.")
 @click.option("--rounds", type=click.IntRange(1), metavar="N", help="The most rounds to run.")
+@click.option("--budget", type=int, metavar="N", help="The most rollouts, but for those that draw the pictures.")
 @click.option("--resume", is_flag=True, help="Go on from the last checkpoint in --out.")
-def refine(timeout: float, prove: bool, rounds: int | None, resume: bool, **shared: Any) -> int:
+def refine(timeout: float, prove: bool, rounds: int | None, budget: int | None, resume: bool, **shared: Any) -> int:
     """Repair the policy, then try to prove the result."""
     from dpr.report.folder import CHECKPOINT
 
     if resume and shared["out"] is None:
         raise InputError("--resume needs --out, the folder of the run")
     source, out, finish = _begin(**shared, resume=resume)
-    settings: dict[str, Any] = {} if rounds is None else {"rounds": rounds}
+    settings: dict[str, Any] = {"budget": budget} | ({} if rounds is None else {"rounds": rounds})
     result = dpr.refine(
         shared["seed"],
         source.problem,

@@ -14,14 +14,16 @@ from jax.sharding import Mesh
 from dpr import parts
 from dpr.accept import Backtracking
 from dpr.errors import InputError, unknown_name
+from dpr.evaluate import shares
 from dpr.evaluate.cost import Cost
+from dpr.evaluate.evaluator import Evaluator
 from dpr.falsification import StagedSearch
 from dpr.falsification.staged import screen_size
 from dpr.repair import MaxEntRepair
-from dpr.types import Scalar
+from dpr.types import Flag, Scalar
 
 ROLES = ("search", "repair", "accept")
-MAX_BUDGET = 10**9  # rollouts are counted in 32 bits
+_LEAST_SAMPLE = 16  # runs from which the scales of a problem can still be measured
 
 Setting = Any  # a number, a name, a module or a part: whatever the field holds
 
@@ -35,13 +37,16 @@ class Composition:
     repair: parts.Repair = MaxEntRepair()
     accept: parts.Accept = Backtracking()
     margin: Scalar = parts.rate(0.2)
-    budget: Scalar | None = parts.rate(None, above_zero=True)
+    budget: float | None = parts.choice(None)
     rounds: int = parts.size(64, 1, 10**5)
-    sample: int | None = parts.size(None, 16, 10**6)
+    sample: int | None = parts.size(None, _LEAST_SAMPLE, 10**6)
     chunk: int | None = parts.size(None, 32, 10**7)
     mesh: Mesh | None = parts.choice(None)
 
     def __post_init__(self) -> None:
+        budget, least, most = self.budget, shares.LEAST_BUDGET, shares.MOST_BUDGET
+        if not (budget is None or isinstance(budget, numbers.Real) and (least <= budget <= most or budget == math.inf)):
+            raise InputError(f"budget must be a plain number from {least} to the limit of {most:,}, not {budget!r}")
         for owner, field in self._fields():
             value, limits, names = getattr(owner, field.name), field.metadata.get("range"), field.metadata.get("names")
             if limits and value is not None and not (isinstance(value, int) and limits[0] <= value <= limits[1]):
@@ -86,22 +91,39 @@ class Composition:
             rates = [field for other, field in self._fields() if other is owner and "above_zero" in field.metadata]
             return _replace(owner, {field.name: _as_rate(field, getattr(owner, field.name)) for field in rates})
 
-        if isinstance(self.budget, numbers.Real) and MAX_BUDGET < float(self.budget) < math.inf:
-            raise InputError(f"budget is {self.budget:,}, above the limit of {MAX_BUDGET:,}")
         return convert(self).map_parts(convert)
 
     def map_parts(self, function: Callable[[Any], object]) -> Self:
         """With a function applied to each part."""
         return _replace(self, {role: function(getattr(self, role)) for role in ROLES})
 
+    def fit(self, evaluator: Evaluator) -> Evaluator:
+        """A new evaluator with the settings `chunk`, `mesh` and `budget`."""
+        return evaluator.replace(chunk=self.chunk or evaluator.chunk, mesh=self.mesh).with_budget(self.budget)
+
+    def for_loop(self, evaluator: Evaluator) -> Evaluator:
+        """The same with only the loop's share of the budget."""
+        return self.fit(evaluator).keeping(self.share(shares.OUTSIDE_LOOP))
+
     def sample_size(self, cost: Cost) -> int:
         """The setting `sample`. By default it is 512, or 256 for a slow simulator."""
-        return self.sample or cost.affordable(2, 256, 512)
+        return cost.within_budget(self.sample or cost.affordable(2, 256, 512), shares.CASES, _LEAST_SAMPLE)
 
-    def limit(self, cost: Cost) -> Scalar:
-        """The setting `budget`. By default it is about two minutes' worth, and at least four screens."""
-        screen = screen_size(self.search, cost)
-        return max(min(130 / cost.seconds, 2e7), 4.0 * screen, 6e4) if self.budget is None else self.budget
+    def reserves(self, evaluator: Evaluator, evidence: parts.Evidence) -> tuple[int, int]:
+        """The rollouts that a repair, and then an acceptance test, have to leave for what follows them."""
+        search = self.share(shares.CLOSING_SEARCH) + evaluator.filled(evidence.cost_of_including)
+        return search + evaluator.filled(len(evidence.scores)), search
+
+    def is_spent(self, evaluator: Evaluator, evidence: parts.Evidence) -> Flag:
+        """Whether no more rounds may start. With no budget, that is after two minutes' worth or four screens."""
+        cost = evaluator.cost
+        if self.budget is None:
+            return evaluator.count >= max(min(130 / cost.seconds, 2e7), 4.0 * screen_size(self.search, cost), 6e4)
+        return evaluator.room <= self.reserves(evaluator, evidence)[0]
+
+    def share(self, share: float) -> int:
+        """The rollouts in a share of the budget, or 0 if there is no cap."""
+        return 0 if self.budget in (None, math.inf) else math.ceil(share * self.budget)  # type: ignore[operator]
 
     def _fields(self) -> Iterator[tuple[object, dataclasses.Field[Setting]]]:
         owners = filter(dataclasses.is_dataclass, (self, *self.parts))

@@ -37,7 +37,7 @@ class Config:
         task: A factor on the weight of the task's reward.
         return_tolerance: The most that mean return may fall, over the spread of returns.
         max_step: The most that the weights move in a round, over their norm.
-        budget: The rollouts after which no round starts.
+        budget: The most rollouts that the call may make. Other sizes shrink to suit it.
         learned_reward: False leaves out the inverse RL of Eq. 2.
         gradient: "score" for the score function, or "simulator" to differentiate through the plant.
         search: The search method that follows each clean screen, or its name.
@@ -66,8 +66,8 @@ class Config:
     task: Scalar = MaxEntRepair.task
     return_tolerance: Scalar = Backtracking.return_tolerance
     max_step: Scalar = Backtracking.max_step
-    budget: Scalar | None = None
 
+    budget: float | None = choice(None)
     learned_reward: bool = choice(MaxEntRepair.learned_reward)
     gradient: Literal["score", "simulator"] = choice(MaxEntRepair.gradient)
     search: Method | str = choice("bayes")

@@ -42,7 +42,7 @@ def init(key: jax.Array, problem: Problem, policy: PolicyLike, config: Settings 
         0
     """
     algorithm = compose(config)
-    evaluator = Evaluator.of(problem, policy, algorithm.chunk, algorithm.mesh)
+    evaluator = algorithm.for_loop(Evaluator.of(problem, policy))
     reference_key, *keys = parts.keys(key, 0)
     evaluator, yardstick, cases, scores = reference.measure(
         reference_key, evaluator, algorithm.sample_size(evaluator.cost), algorithm.margin
@@ -81,7 +81,7 @@ def step(
         (1, True)
     """
     algorithm = compose(config, demonstrations)
-    return _round(key, Evaluator.of(problem, policy, algorithm.chunk, algorithm.mesh), algorithm, state)
+    return _round(key, algorithm.for_loop(Evaluator.of(problem, policy)), algorithm, state)
 
 
 def advance(
@@ -118,7 +118,7 @@ def advance(
         2
     """
     algorithm, first = compose(config, demonstrations), state.round
-    evaluator = Evaluator.of(problem, policy, algorithm.chunk, algorithm.mesh)
+    evaluator = algorithm.for_loop(Evaluator.of(problem, policy))
 
     def tick(state: LoopState, index: jax.Array) -> tuple[LoopState, Round]:
         made = state.round - first
@@ -168,22 +168,24 @@ def _round(
     _, search_key, repair_key, accept_key = parts.keys(key, start.round + 1)
 
     def judge(evaluator: Evaluator, state: LoopState) -> tuple[Evaluator, LoopState]:
-        is_last = (state.round + 1 >= algorithm.rounds) | (evaluator.count >= algorithm.limit(evaluator.cost))
-        state = state.reviewed(~start.is_searched, is_last)._replace(round=state.round + 1)
+        is_last = (state.round + 1 >= algorithm.rounds) | algorithm.is_spent(evaluator, state.evidence) | is_cut_off
+        state = state.reviewed(~start.is_searched & ~is_cut_off, is_last)._replace(round=state.round + 1)
         return evaluator.when(state.is_running, improve, state)
 
     def improve(evaluator: Evaluator, state: LoopState) -> tuple[Evaluator, LoopState]:
-        repair, evaluator, candidate = parts.step(algorithm.repair, repair_key, state.repair, evaluator, state.evidence)
-        accept, evaluator, trial = parts.step(
-            algorithm.accept, accept_key, state.accept, evaluator, state.evidence, candidate
-        )
-        evidence = state.evidence.after(trial)
+        evidence, (after_repair, after_accept) = state.evidence, algorithm.reserves(evaluator, state.evidence)
+        allowed = evaluator.keeping(after_repair)
+        repair, used, candidate = parts.step(algorithm.repair, repair_key, state.repair, allowed, evidence)
+        allowed = evaluator.replace(count=used.count).keeping(after_accept)
+        accept, used, trial = parts.step(algorithm.accept, accept_key, state.accept, allowed, evidence, candidate)
+        evaluator = evaluator.replace(count=used.count)
+        evidence = evidence.after(trial._replace(is_accepted=trial.is_accepted & ~used.has_refused))
         return evaluator, state._replace(
             evidence=evidence, is_searched=evidence.rejections > 0, repair=repair, accept=accept
         )
 
     evaluator = evaluator.replace(count=start.num_rollouts)
-    evaluator, searched = searching.search(search_key, evaluator, algorithm.search, start, may_wait)
+    evaluator, searched, is_cut_off = searching.search(search_key, evaluator, algorithm.search, start, may_wait)
     evaluator, end = evaluator.when(searched.is_running & searched.is_searched, judge, searched)
     end = end._replace(num_rollouts=evaluator.count)
     return end, record(start, searched, end)

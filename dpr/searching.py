@@ -11,7 +11,7 @@ from dpr.evaluate.evaluator import Evaluator
 from dpr.evidence.cases import Cases
 from dpr.evidence.state import LoopState
 from dpr.guards import any_in_batch
-from dpr.types import Array, PyTree
+from dpr.types import Array, Flag, PyTree
 
 
 class _Progress(NamedTuple):
@@ -20,12 +20,16 @@ class _Progress(NamedTuple):
     failure_rate: Array
     is_finished: Array
     has_stepped: Array
+    is_cut_off: Flag  # by the budget
 
 
 def search(
     key: jax.Array, evaluator: Evaluator, part: parts.Search, state: LoopState, may_wait: Array | None = None
-) -> tuple[Evaluator, LoopState]:
+) -> tuple[Evaluator, LoopState, Flag]:
     """Search the incumbent, unless that has been done. No gradient flows through a search.
+
+    The flag says whether the search asked for more rollouts than the budget has left. It then says nothing about the
+    incumbent, whatever it reports.
 
     Under `vmap`, a search that `may_wait` is left unfinished as soon as another member of the batch is ready to repair.
     """
@@ -39,23 +43,23 @@ def search(
         return is_due & ~(may_wait & progress.has_stepped & others_are_ready)
 
     def step(evaluator: Evaluator, progress: _Progress) -> tuple[Evaluator, _Progress]:
-        own, evaluator, found = parts.step(
-            part, parts.keys(key, evaluator.count)[0], progress.state, evaluator, old.evidence
-        )
+        allowed = evaluator.keeping(evaluator.filled(old.evidence.cost_of_including))
+        own, after, found = parts.step(part, parts.keys(key, evaluator.count)[0], progress.state, allowed, old.evidence)
+        evaluator, is_finished = evaluator.replace(count=after.count), found.is_finished | after.has_refused
 
         def retain(evaluator: Evaluator, _: PyTree) -> tuple[Evaluator, tuple[Cases, Array]]:
             evaluator, evidence = old.evidence.including(evaluator, found.runs)
             return evaluator, (evidence.cases, evidence.scores)
 
-        evaluator, known = evaluator.when(found.is_finished, retain, progress.known)
-        return evaluator, _Progress(own, known, found.failure_rate, found.is_finished, np.array(True))
+        evaluator, known = evaluator.when(found.is_finished & ~after.has_refused, retain, progress.known)
+        return evaluator, _Progress(own, known, found.failure_rate, is_finished, np.array(True), after.has_refused)
 
     known = old.evidence.cases, old.evidence.scores
     fixed, end = fixed.repeat(
-        goes_on, step, _Progress(old.search, known, old.failure_rate, old.is_searched, np.array(False))
+        goes_on, step, _Progress(old.search, known, old.failure_rate, old.is_searched, np.array(False), np.array(False))
     )
     evidence = state.evidence._replace(cases=end.known[0], scores=end.known[1])
     state = state._replace(
         search=end.state, evidence=evidence, is_searched=end.is_finished, failure_rate=end.failure_rate
     )
-    return evaluator.replace(count=fixed.count), state
+    return evaluator.replace(count=fixed.count), state, end.is_cut_off

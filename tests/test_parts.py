@@ -166,7 +166,7 @@ def test_the_gradient_in_every_traced_setting_matches_finite_differences():
             )
             assert (decisions == same).all() and (decisions == too).all()
             assert float(getattr(gradient, name)) == pytest.approx(float(up - down) / 2e-7, rel=1e-3, abs=2e-8), name
-            assert (getattr(gradient, name) == 0) == (name in ("budget", "return_tolerance")), name
+            assert (getattr(gradient, name) == 0) == (name == "return_tolerance"), name
 
 
 @pytest.mark.slow

@@ -65,7 +65,9 @@ class Backtracking:
         def attempt(evaluator: Evaluator, search: _Search) -> tuple[Evaluator, _Search]:
             params = shortened(candidate, evidence.params, self.max_step, search.num_trials)
             evaluator, trial = evidence.test(evaluator, params)
-            return evaluator, self._judge(state, evidence, search, trial)
+            search = self._judge(state, evidence, search, trial)
+            can_pay = evaluator.room >= evaluator.filled(len(evidence.scores))
+            return evaluator, search._replace(has_room=search.has_room & can_pay)
 
         first = _Search(compiler.constant(0, int), np.array(True), evidence.trial)
         evaluator, search = evaluator.repeat(lambda search: search.has_room, attempt, first, _MAX_TRIALS)

@@ -22,10 +22,17 @@ class Cost(NamedTuple):
     chunk: int  # how many rollouts to run at once
     size: float = 0.0  # bytes in the signals of one
     operations: int = 0  # in its program
+    budget: float = math.inf  # the most rollouts that the whole call may make
 
     def affordable(self, seconds: float, least: int, most: int) -> int:
         """The largest power of two of rollouts that fits in this time, within limits."""
         return min(max(2 ** math.floor(math.log2(max(seconds / self.seconds, 1))), least), most)
+
+    def within_budget(self, wanted: int, share: float, least: int = 1) -> int:
+        """The `wanted` rollouts, unless they are more than a share of the budget: then a power of two within it."""
+        if wanted <= max(share * self.budget, least):
+            return wanted
+        return max(2 ** math.floor(math.log2(share * self.budget)), least)
 
 
 def estimate(problem: Problem, policy: Policy | None) -> Cost:

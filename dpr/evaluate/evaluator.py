@@ -5,6 +5,7 @@ Axis letters: B runs, D coordinates of the unit cube, N decisions in a run.
 
 import dataclasses
 import functools
+import math
 from collections.abc import Callable, Mapping
 
 import jax
@@ -12,7 +13,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.sharding import Mesh
 
-from dpr.evaluate import batch, compiler, single
+from dpr.evaluate import batch, compiler, shares, single
 from dpr.evaluate.batch import Runs
 from dpr.evaluate.cost import Cost, estimate
 from dpr.evaluate.snapshot import PolicyLike, freeze
@@ -23,6 +24,9 @@ from dpr.rollout import Trace, outcome, rollout
 from dpr.types import Array, Flag, Params, PyTree
 
 type Body[Value] = Callable[["Evaluator", Value], tuple["Evaluator", Value]]
+type _Tally = tuple[Array, Array | None]  # an evaluator's count and limit, which are all that a rollout changes
+
+_NO_LIMIT = np.iinfo(np.int32).max
 
 
 @jax.tree_util.register_dataclass
@@ -33,10 +37,14 @@ class Evaluator:
     It is a pytree and never changes. Each method returns a new evaluator first, with the count brought up to date.
     Use that one from then on, and return it from your part's `step`.
 
+    A batch that would take the count past the `limit` is refused, and so is every later one. Its results are zeros,
+    but for its scores, which are inf.
+
     Attributes:
         problem: The problem, with its functions traced as they were when the evaluator was made.
         policy: The original policy, likewise.
         count: The rollouts executed so far, the repeats that fill up a chunk included.
+        limit: The count that may not be passed, or None. It is -1 once a batch has been refused.
         is_active: Under `vmap`, whether this member of the batch needs what is being computed.
         cost: The estimated cost of one rollout.
         chunk: How many rollouts run at once.
@@ -54,6 +62,7 @@ class Evaluator:
     problem: Problem
     policy: Policy
     count: Array
+    limit: Array | None
     is_active: Flag
     cost: Cost = dataclasses.field(metadata={"static": True})
     chunk: int = dataclasses.field(metadata={"static": True})
@@ -66,11 +75,45 @@ class Evaluator:
         """An evaluator of the problem and the policy as they are now, with a count of 0."""
         frozen = freeze(problem, policy)
         cost, zero = estimate(*frozen), compiler.constant(0, int)
-        return cls(frozen.problem, frozen.policy, zero, np.True_, cost, chunk or cost.chunk, mesh)  # type: ignore[arg-type]
+        return cls(frozen.problem, frozen.policy, zero, None, np.True_, cost, chunk or cost.chunk, mesh)  # type: ignore[arg-type]
 
     def replace(self, **changes: object) -> "Evaluator":
         """An evaluator with other values in some fields."""
         return dataclasses.replace(self, **changes)  # type: ignore[arg-type]
+
+    def with_budget(self, budget: float | None) -> "Evaluator":
+        """An evaluator that makes at most this many rollouts, and whose `cost` gives sizes that suit them."""
+        if budget is None or budget == math.inf:
+            return self
+        cost = self.cost._replace(budget=budget)
+        chunk = cost.within_budget(self.chunk, shares.CHUNK)
+        return self.replace(limit=compiler.constant(budget, int), cost=cost, chunk=chunk)
+
+    def keeping(self, reserve: int | Array) -> "Evaluator":
+        """An evaluator whose limit, if there is one, leaves this many rollouts for later."""
+        if self.limit is None:
+            return self
+        return self.replace(limit=_as_type_of(compiler.numpy().maximum(self.limit - reserve, 0), self.limit))
+
+    @property
+    def room(self) -> Array:
+        """How many more rollouts may be made."""
+        if self.limit is None:
+            return compiler.constant(_NO_LIMIT, int)
+        return compiler.numpy().maximum(self.limit - self.count, 0)
+
+    @property
+    def has_refused(self) -> Flag:
+        """Whether a batch has been refused for lack of room."""
+        return np.False_ if self.limit is None else self.limit < 0
+
+    def filled(self, size: int) -> int:
+        """The most that a batch of this size counts, with the repeats that fill up its last chunk."""
+        return _filled(size, self.chunk)
+
+    def counted_as(self, other: "Evaluator") -> "Evaluator":
+        """This evaluator with the count and the limit of another."""
+        return self._with(other._tally)
 
     def is_brief(self, num_rollouts: int) -> bool:
         """Whether a program that makes this many rollouts is too short to be worth optimising."""
@@ -84,8 +127,11 @@ class Evaluator:
         chunk = self.chunk
         if jax.default_backend() != "cpu":  # a CPU's chunk is small, and worth filling up to share compiled code
             chunk = min(chunk, 2 ** (len(points) - 1).bit_length())
-        runs = batch.outcomes(self.problem, self._policy(params), points, keys, chunk, self.mesh, count)
-        return self._after(len(points) if count is None else count, chunk), runs
+        after, runs = self._spend(
+            _filled(len(points) if count is None else count, chunk),
+            lambda: batch.outcomes(self.problem, self._policy(params), points, keys, chunk, self.mesh, count),
+        )
+        return after, after._unless_refused(runs)
 
     def simulate(
         self,
@@ -106,18 +152,17 @@ class Evaluator:
             trace = rollout(self.problem.system, policy, env, jax.random.wrap_key_data(key), noise)
             return keep(trace, position) if keep else trace
 
-        results = batch.chunked(one, chunk, self.mesh)(envs, batch.key_data(keys), noise, jnp.arange(size))
-        return self._after(size, chunk), results
+        return self._spend(
+            _filled(size, chunk),
+            lambda: batch.chunked(one, chunk, self.mesh)(envs, batch.key_data(keys), noise, jnp.arange(size)),
+        )
 
     def replay(
         self, params: Params, env: Mapping[str, Array], key: jax.Array
     ) -> tuple["Evaluator", tuple[Runs, Trace]]:
         """One run on its own, exactly as `dpr.robustness` makes it, and its trace. In a batch, rounding can differ."""
-        trace = single.simulate(self.problem, self._policy(params), env, key)
-        return self.replace(count=self.count + 1), (
-            _as_runs(self.problem, self.problem.box.pack(env), key, trace),
-            trace,
-        )
+        after, trace = self._spend(1, lambda: single.simulate(self.problem, self._policy(params), env, key))
+        return after, (after._unless_refused(_as_runs(self.problem, self.problem.box.pack(env), key, trace)), trace)
 
     def slopes(self, params: Params, points: Array, keys: Array) -> tuple["Evaluator", tuple[jax.Array, jax.Array]]:
         """The robustness [B] at each point, and its gradient [B, D] there.
@@ -128,8 +173,9 @@ class Evaluator:
         def score(point: jax.Array, key: jax.Array) -> tuple[jax.Array, jax.Array]:
             return (outcome(self.problem, self._policy(params), point, jax.random.wrap_key_data(key)).score,) * 2
 
-        gradients, scores = jax.vmap(jax.jacfwd(score, has_aux=True))(points, batch.key_data(keys))
-        return self.replace(count=self.count + len(points)), (scores, gradients)
+        slope = jax.vmap(jax.jacfwd(score, has_aux=True))
+        after, (gradients, scores) = self._spend(len(points), lambda: slope(points, batch.key_data(keys)))
+        return after, (after._inf_if_refused(scores), gradients)
 
     def when[Value](self, condition: Flag, body: Body[Value], value: Value) -> tuple["Evaluator", Value]:
         """`body(evaluator, value)` if the condition holds, and otherwise the two as they are.
@@ -140,12 +186,12 @@ class Evaluator:
             return body(self, value) if condition else (self, value)
         is_due = self.is_active & condition
 
-        def taken(old: tuple[Array, Value]) -> tuple[Array, Value]:
+        def taken(old: tuple[_Tally, Value]) -> tuple[_Tally, Value]:
             new = self._call(body, is_due, *old)
             return jax.tree.map(lambda x, y: y if x is y else jnp.where(is_due, x, y), new, old)
 
-        count, value = jax.lax.cond(any_in_batch(is_due), taken, lambda old: old, (self.count, value))
-        return self.replace(count=count), value
+        tally, value = jax.lax.cond(any_in_batch(is_due), taken, lambda old: old, (self._tally, value))
+        return self._with(tally), value
 
     def repeat[Value](
         self, condition: Callable[[Value], Flag], body: Body[Value], value: Value, limit: int | None = None
@@ -156,10 +202,10 @@ class Evaluator:
         passes, the loop has a reverse-mode gradient.
         """
         if compiler.is_on_host():
-            count, passes = self.count, 0
+            tally, passes = self._tally, 0
             while passes != limit and condition(value):
-                (count, value), passes = self._call(body, self.is_active, count, value), passes + 1
-            return self.replace(count=count), value
+                (tally, value), passes = self._call(body, self.is_active, tally, value), passes + 1
+            return self._with(tally), value
         if limit is not None:
 
             def once(evaluator: Evaluator, value: Value, _: jax.Array) -> tuple[Evaluator, Value, None]:
@@ -167,34 +213,60 @@ class Evaluator:
 
             return self.scan(once, value, limit)[:2]
 
-        def is_due(carry: tuple[Array, Value]) -> Flag:
+        def is_due(carry: tuple[_Tally, Value]) -> Flag:
             return self.is_active & condition(carry[1])
 
-        count, value = jax.lax.while_loop(is_due, lambda x: self._call(body, is_due(x), *x), (self.count, value))
-        return self.replace(count=count), value
+        tally, value = jax.lax.while_loop(is_due, lambda x: self._call(body, is_due(x), *x), (self._tally, value))
+        return self._with(tally), value
 
     def scan[Value](
         self, body: Callable[..., tuple["Evaluator", Value, PyTree]], value: Value, length: int
     ) -> tuple["Evaluator", Value, PyTree]:
         """`lax.scan` of `body(evaluator, value, index)`, which returns an evaluator, a value and an output to stack."""
 
-        def step(carry: tuple[Array, Value], index: jax.Array) -> tuple[tuple[Array, Value], PyTree]:
-            evaluator, value, output = body(self.replace(count=carry[0]), carry[1], index)
-            return (evaluator.count, value), output
+        def step(carry: tuple[_Tally, Value], index: jax.Array) -> tuple[tuple[_Tally, Value], PyTree]:
+            evaluator, value, output = body(self._with(carry[0]), carry[1], index)
+            return (evaluator._tally, value), output
 
-        (count, value), outputs = jax.lax.scan(step, (self.count, value), jnp.arange(length))
-        return self.replace(count=count), value, outputs
+        (tally, value), outputs = jax.lax.scan(step, (self._tally, value), jnp.arange(length))
+        return self._with(tally), value, outputs
+
+    @property
+    def _tally(self) -> _Tally:
+        return self.count, self.limit
+
+    def _with(self, tally: _Tally) -> "Evaluator":
+        return self.replace(count=tally[0], limit=tally[1])
 
     def _policy(self, params: Params) -> Policy:
         return self.policy and self.policy.with_params(params)
 
-    def _after(self, size: int | Array, chunk: int) -> "Evaluator":
-        return self.replace(count=self.count + (size + chunk - 1) // chunk * chunk)
+    def _spend(self, size: int | Array, simulate: Callable[[], PyTree]) -> tuple["Evaluator", PyTree]:
+        """The results of `simulate`, which makes `size` rollouts, or zeros like them if there is no room for those."""
+        if self.limit is None:
+            return self.replace(count=self.count + size), simulate()
+        fits, xp = self.count + size <= self.limit, compiler.numpy()
+        tally = jax.tree.map(_as_type_of, (self.count + size * fits, xp.where(fits, self.limit, -1)), self._tally)
+        if compiler.is_on_host() and fits:
+            return self._with(tally), simulate()
+        simulate = jax.jit(simulate)  # so that it is traced once
+        zeros = jax.tree.map(lambda x: xp.zeros(x.shape, x.dtype), jax.eval_shape(simulate))
+        return self._with(tally), self.when(fits, lambda evaluator, _: (evaluator, simulate()), zeros)[1]
 
-    def _call[Value](self, body: Body[Value], is_active: Flag, count: Array, value: Value) -> tuple[Array, Value]:
+    def _unless_refused(self, runs: Runs) -> Runs:
+        return runs._replace(scores=self._inf_if_refused(runs.scores))
+
+    def _inf_if_refused(self, scores: Array) -> Array:
+        return scores if self.limit is None else compiler.numpy().where(self.has_refused, np.inf, scores)
+
+    def _call[Value](self, body: Body[Value], is_active: Flag, tally: _Tally, value: Value) -> tuple[_Tally, Value]:
         """The body's results, in the types of its arguments, as a branch or a loop needs them."""
-        evaluator, new = body(self.replace(count=count, is_active=is_active), value)
-        return jax.tree.map(_as_type_of, (evaluator.count, new), (count, value))
+        evaluator, new = body(self._with(tally).replace(is_active=is_active), value)
+        return jax.tree.map(_as_type_of, (evaluator._tally, new), (tally, value))
+
+
+def _filled[Size: (int, Array)](size: Size, chunk: int) -> Size:
+    return (size + chunk - 1) // chunk * chunk
 
 
 @compiler.program(is_brief=True)
@@ -213,7 +285,7 @@ def _as_type_of(new: Array, old: Array) -> Array:
 def counting_program(*static: str, is_brief: bool = False) -> Callable[[Callable[..., PyTree]], Callable[..., PyTree]]:
     """`compiler.program`, for a function that takes an evaluator and returns it in a tuple with other results.
 
-    Only the count comes back from the compiled code. The problem and the policy need not be copied.
+    Only the count and the limit come back from the compiled code. The problem and the policy need not be copied.
     """
 
     def decorate(function: Callable[..., PyTree]) -> Callable[..., PyTree]:
@@ -225,7 +297,7 @@ def counting_program(*static: str, is_brief: bool = False) -> Callable[[Callable
         @functools.wraps(function)
         def call(*args: PyTree, **options: bool) -> tuple[PyTree, ...]:
             given = next(filter(_is_evaluator, args))
-            return tuple(given.replace(count=x.count) if _is_evaluator(x) else x for x in counted(*args, **options))
+            return tuple(given.counted_as(x) if _is_evaluator(x) else x for x in counted(*args, **options))
 
         return call
 

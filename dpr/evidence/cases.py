@@ -16,6 +16,9 @@ from dpr.problem import Problem
 from dpr.rollout import ceiling
 from dpr.types import Array, Flag
 
+NUM_RETAINED = 128  # rows for the cases that searches find
+NUM_ADDED = 32  # the most that one search adds to them
+
 
 class Kind(enum.IntEnum):
     """Why a case is kept.

@@ -15,14 +15,13 @@ from dpr.evaluate import compiler
 from dpr.evaluate.batch import Runs, Scored
 from dpr.evaluate.evaluator import Evaluator
 from dpr.evidence import cases as known
-from dpr.evidence.cases import Cases, Kind
+from dpr.evidence.cases import NUM_ADDED, Cases, Kind
 from dpr.evidence.reference import Reference
 from dpr.evidence.scales import shortfall
 from dpr.evidence.selection import diverse
 from dpr.problem import Problem
 from dpr.types import Array, Flag, Params
 
-NUM_ADDED = 32  # the most cases that one search adds to those retained
 PATIENCE = 3  # rejections in a row after which a line of candidates is given up
 RETURN_TOLERANCE = 0.32  # the default for the most that mean return may fall, over the spread of returns
 
@@ -130,6 +129,11 @@ class Evidence(NamedTuple):
         )
         trial = trial._replace(is_accepted=rejections == 0)
         return self._replace(params=params, scores=scores, trial=trial, rejections=rejections)
+
+    @property
+    def cost_of_including(self) -> int:
+        """The most rollouts that `including` makes, but for the repeats that fill up a chunk."""
+        return 0 if self.reference.usual is None else NUM_ADDED
 
     def including(self, evaluator: Evaluator, runs: Runs | Scored) -> tuple[Evaluator, "Evidence"]:
         """Add the most varied failures among the incumbent's `runs`, and then its nearest misses.

@@ -7,16 +7,15 @@ import jax
 import jax.numpy as jnp
 
 from dpr import ending
-from dpr.evaluate import compiler
+from dpr.evaluate import compiler, shares
 from dpr.evaluate.evaluator import Evaluator, counting_program
 from dpr.evidence import cases as known
-from dpr.evidence.cases import Cases, Kind
+from dpr.evidence.cases import NUM_ADDED, NUM_RETAINED, Cases, Kind
 from dpr.evidence.scales import Scales, features, is_categorical, logit_scale, moments, root, score_units
 from dpr.problem import Problem
 from dpr.rollout import Decision, Outcome, Trace, judge
 from dpr.types import Array, Observation, Scalar
 
-NUM_RETAINED = 128  # rows for the cases that searches find
 _WIDENING = 3.0  # the sample around the box reaches up to this many box widths, in all, beyond it
 _STATES_PER_RUN = 8  # from which the scales and the anchor are taken
 _GOLDEN_RATIO = 0.618034  # its multiples stagger those states evenly from run to run
@@ -59,7 +58,8 @@ def measure(
     Returns the evaluator, the reference, those points as the first cases, and the policy's scores on them.
     """
     evaluator, observed = _observe(key, evaluator, size, is_brief=evaluator.is_brief(2 * size))
-    return evaluator, *_summarise(evaluator.problem, observed, margin)
+    num_retained = evaluator.cost.within_budget(NUM_RETAINED, shares.CASES, NUM_ADDED)
+    return evaluator, *_summarise(evaluator.problem, observed, margin, num_retained)
 
 
 @counting_program("size")
@@ -81,8 +81,10 @@ def _observe(key: jax.Array, evaluator: Evaluator, size: int) -> tuple[Evaluator
     return evaluator, _Observed(points, keys, *kept)
 
 
-@compiler.program(is_brief=True)
-def _summarise(problem: Problem, observed: _Observed, margin: Scalar) -> tuple[Reference, Cases, jax.Array]:
+@compiler.program("num_retained", is_brief=True)
+def _summarise(
+    problem: Problem, observed: _Observed, margin: Scalar, num_retained: int
+) -> tuple[Reference, Cases, jax.Array]:
     points, keys, outcome, endings, decisions = observed
     size = len(points) // 2
     obs, raw, action = jax.tree.map(lambda x: x.reshape(-1, *x.shape[2:]), decisions)
@@ -109,7 +111,7 @@ def _summarise(problem: Problem, observed: _Observed, margin: Scalar) -> tuple[R
     ceilings = jnp.where(is_inside[:, None], cases.ceilings, jnp.minimum(cases.ceilings, outcome.scores / 2))
 
     def extend(x: Array, fill: float = 0) -> jax.Array:
-        return jnp.concatenate([x, jnp.full((NUM_RETAINED, *x.shape[1:]), fill, x.dtype)])
+        return jnp.concatenate([x, jnp.full((num_retained, *x.shape[1:]), fill, x.dtype)])
 
     cases = Cases(
         extend(points, 0.5),

@@ -164,7 +164,7 @@ class Plan:
         if self.num_descents:
             evaluator, state = evaluator.when(is_descent, descend, state)
         evaluator, state = evaluator.when(is_guided, guide, state)
-        return given.replace(count=evaluator.count), state
+        return given.counted_as(evaluator), state
 
     def compile_later_stages(self, key: jax.Array, evaluator: Evaluator, params: Params) -> None:
         """Compile what follows the screen, without simulating anything."""

@@ -5,11 +5,13 @@ import dataclasses
 import jax
 
 from dpr import parts
+from dpr.evaluate import compiler, shares
 from dpr.evaluate.cost import Cost
 from dpr.evaluate.evaluator import Evaluator
 from dpr.evidence.evidence import Evidence
 from dpr.falsification.method import Method
 from dpr.falsification.plan import Plan, SearchState, as_method
+from dpr.types import Array
 
 
 @jax.tree_util.register_dataclass
@@ -46,12 +48,14 @@ class StagedSearch:
         self, key: jax.Array, state: SearchState, evaluator: Evaluator, evidence: Evidence
     ) -> tuple[SearchState, Evaluator, parts.Findings]:
         """One batch. See `dpr.parts.Search`."""
-        plan, budget = self.plan(evaluator), screen_size(self, evaluator.cost)
+        plan, screen = self.plan(evaluator), screen_size(self, evaluator.cost)
+
+        def room(evaluator: Evaluator, state: SearchState) -> Array:
+            return compiler.numpy().minimum(screen - (evaluator.count - state.start), evaluator.room)
+
         evaluator, state = evaluator.when(state.start < 0, lambda e, _: (e, plan.init(key, e)), state)
-        evaluator, state = plan.advance(
-            key, evaluator, evidence.params, state, budget - (evaluator.count - state.start)
-        )
-        is_spent = evaluator.count - state.start + plan.chunk > budget
+        evaluator, state = plan.advance(key, evaluator, evidence.params, state, room(evaluator, state))
+        is_spent = room(evaluator, state) < plan.chunk
         is_finished = is_spent | (state.kept.scores < 0).any() | (evidence.lowest < 0)
         # One failure is added, so that a longer clean screen gives a lower estimate.
         findings = parts.Findings(state.kept, (state.num_failures + 1) / (state.num_uniform + 1), is_finished)
@@ -64,7 +68,7 @@ class StagedSearch:
 
 def screen_size(search: parts.Search, cost: Cost) -> int:
     """The search's setting `screen`. By default it is as many rollouts as take about 100 s, from 4,096 to 262,144."""
-    return getattr(search, "screen", None) or cost.affordable(100, 4096, 2**18)
+    return cost.within_budget(getattr(search, "screen", None) or cost.affordable(100, 4096, 2**18), shares.SCREEN)
 
 
 def _idle(state: SearchState) -> SearchState:

@@ -67,6 +67,8 @@ def repeated(
 
     @functools.partial(jax.checkpoint, prevent_cse=False)
     def one(evaluator: Evaluator, state: PyTree, index: jax.Array) -> tuple[Evaluator, PyTree, None]:
-        return *update(prng.derive(key, index), evaluator, state), None
+        evaluator, new = update(prng.derive(key, index), evaluator, state)
+        # An update whose runs were refused has learned nothing.
+        return evaluator, new if evaluator.limit is None else optax.tree.where(evaluator.has_refused, state, new), None
 
     return evaluator.scan(one, state, count)[:2]

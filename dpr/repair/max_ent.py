@@ -12,7 +12,7 @@ import jax.numpy as jnp
 import optax
 
 from dpr import ending, parts
-from dpr.evaluate import compiler
+from dpr.evaluate import compiler, shares
 from dpr.evaluate.cost import Cost
 from dpr.evaluate.evaluator import Evaluator, counting_program
 from dpr.evidence import cases as known
@@ -68,7 +68,8 @@ class MaxEntRepair:
         gradient: "simulator" differentiates through the plant, in place of the score function and the learned reward.
         reward_model: A Flax module from features to one number. The default has 32 ReLUs.
         updates: The number of updates in a round.
-        groups: The number of conditions in an update. The default is 32, or fewer for a slow simulator.
+        groups: The number of conditions in an update. The default is 32, or fewer for a slow simulator or a
+            small budget.
         group_size: The number of noisy runs from each.
 
     Example:
@@ -237,5 +238,5 @@ class MaxEntRepair:
 
 
 def default_groups(cost: Cost) -> int:
-    """As many conditions as keep an update of 8 runs from each to about half a second, from 8 to 32."""
-    return cost.affordable(0.5, 64, 256) // 8
+    """From 8 to 32 conditions, so that 8 runs from each take about half a second. A budget may make it fewer."""
+    return cost.within_budget(cost.affordable(0.5, 64, 256) // 8, shares.GROUPS, 2)

@@ -1,4 +1,7 @@
-"""From the loop's last state to the policy and the figures that are reported. `refine` and `sweep` both end here."""
+"""From the loop's last state to the policy and the figures that are reported. `refine` and `sweep` both end here.
+
+Under a budget, each step takes a share of the rollouts that are still left.
+"""
 
 from typing import NamedTuple
 
@@ -7,12 +10,12 @@ import numpy as np
 
 from dpr.evaluate import threads
 from dpr.evidence import status
-from dpr.evidence.cases import Cases
+from dpr.evidence.cases import Cases, Kind
 from dpr.evidence.state import LoopState
 from dpr.evidence.status import Status
 from dpr.policy.policy import Policy
 from dpr.workflows import harm, host
-from dpr.workflows.runs import Replays, Runner, Runs
+from dpr.workflows.runs import MAX_EXAMPLES, Replays, Runner, Runs
 
 
 class Assessment(NamedTuple):
@@ -48,7 +51,7 @@ def choose(rng: np.random.Generator, runner: Runner, state: LoopState, samples: 
     best = original.with_params(jax.device_put(state.best.params))
     if Status.of(state.status).is_clean:
         return best
-    counts = harm.Counts.of(*harm.paired(rng, runner, best, samples))
+    counts = harm.Counts.of(*harm.paired(rng, runner, best, runner.affordable(samples, 1 / 8)))
     return original if counts.after > counts.before else best
 
 
@@ -57,8 +60,8 @@ def assess(
 ) -> Assessment:
     """Measure the chosen policy on fresh samples. They choose nothing, but they can take back a clean status."""
     original, cases = runner.evaluator.policy, state.evidence.cases
-    fresh = harm.Comparison.of(host.generator(key, "harm"), runner, chosen, samples)
-    seen = threads.concatenate([_known(runner, chosen, cases), fresh.after, *filter(None, [others])])
+    fresh = harm.Comparison.of(host.generator(key, "harm"), runner, chosen, runner.affordable(samples, 0.3))
+    seen = threads.concatenate([*filter(None, [_known(runner, chosen, cases, 1 / 4), fresh.after, others])])
     is_evasive = fresh.episodes is not None and fresh.episodes.is_evasive
     lowest = np.min([state.best.lowest, seen.scores.min(), -1 if is_evasive else np.inf])
     code = status.decide(lowest, np.array(chosen is not original), cases.is_violated_at_start)
@@ -69,9 +72,14 @@ def details(key: jax.Array, runner: Runner, state: LoopState, chosen: Policy, as
     """Measure the harm on a wider box too, and replay the counterexamples of both policies."""
     original = runner.evaluator.policy
     measured = harm.measure(host.generator(key, "wider"), runner, chosen, assessment.fresh)
-    counterexamples = runner.replays(original, _known(runner, original, state.first_cases))
-    return Details(measured, counterexamples, runner.replays(chosen, assessment.seen))
+    remaining = runner.replays(chosen, assessment.seen, min(MAX_EXAMPLES, (runner.room + 2) // 3))
+    seen = [*filter(None, [_known(runner, original, state.first_cases, 1 / 2), assessment.fresh.before])]
+    return Details(measured, runner.replays(original, threads.concatenate(seen)), remaining)
 
 
-def _known(runner: Runner, policy: Policy, cases: Cases) -> Runs:
-    return runner.run(policy, cases.points[cases.is_in_box], cases.keys[cases.is_in_box])
+def _known(runner: Runner, policy: Policy, cases: Cases, share: float) -> Runs | None:
+    """Runs from the cases in the box. If a share of the room holds too few, those that a search found go first."""
+    rows = np.flatnonzero(cases.is_in_box)
+    if (count := runner.affordable(len(rows), share)) < len(rows):
+        rows = rows[np.argsort(cases.are(Kind.SAMPLE)[rows], stable=True)[:count]]
+    return runner.run(policy, cases.points[rows], cases.keys[rows]) if count else None

@@ -51,8 +51,8 @@ def trainable(problem: Problem, policy: PolicyLike) -> Evaluator:
 
 
 def fitted(evaluator: Evaluator, algorithm: Composition) -> tuple[Evaluator, Composition]:
-    """The evaluator with the algorithm's chunk and mesh, and the algorithm once it is seen to suit the problem."""
-    evaluator = evaluator.replace(chunk=algorithm.chunk or evaluator.chunk, mesh=algorithm.mesh)
+    """The evaluator with the algorithm's chunk, mesh and budget, and the algorithm if it suits the problem."""
+    evaluator = algorithm.fit(evaluator)
     problem, policy, settings = evaluator.problem, evaluator.policy, algorithm.settings
     explored = (settings.get("groups") or default_groups(evaluator.cost)) * settings.get("group_size", 1)
     at_once = max(evaluator.chunk, explored)

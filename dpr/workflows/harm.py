@@ -9,7 +9,7 @@ import numpy as np
 from scipy import special
 
 from dpr import ending
-from dpr.evaluate import compiler
+from dpr.evaluate import compiler, shares
 from dpr.evaluate.evaluator import Evaluator, counting_program
 from dpr.policy.policy import Policy
 from dpr.problem import Box, Problem
@@ -120,6 +120,7 @@ class Harm:
             rows.append((f"failures in {counts.samples:,} runs on {place}", f"{counts.before:,}", f"{counts.after:,}"))
             changes = f"{counts.fixed:,} / {counts.still_failing:,} / {counts.newly_broken:,}"
             rows.append(("  fixed / still failing / newly broken", "", changes))
+        rows.append(("failure rate on the box is at most (99% confidence)", "", f"{self.failure_bound:.2g}"))
         rows.append(("lowest robustness on the box", f"{self.robustness_before:.4g}", f"{self.robustness_after:.4g}"))
         if self.return_change is not None:
             rows.append(("mean return (95% interval)", str(self.return_before), str(self.return_after)))
@@ -167,7 +168,7 @@ def measure(rng: np.random.Generator, runner: Runner, new: Policy, inside: Compa
             returns = [Estimate.of(values) for values in (before.total, after.total, after.total - before.total)]
     return Harm(
         counts,
-        Counts.of(*paired(rng, runner, new, max(count // 4, 1), problem=wide)),
+        Counts.of(*paired(rng, runner, new, runner.affordable(max(count // 4, 1), 1 / 4), problem=wide)),
         failure_bound(counts.after, count),
         runs.shown(before.score.min()),
         runs.shown(after.score.min()),
@@ -183,8 +184,10 @@ def drift(runner: Runner, new: Policy, starts: Runs) -> float:
     """How much the action changes in the states that the original policy visits from the first of these starts."""
     if new is runner.evaluator.policy:
         return 0.0
-    some, is_brief = starts.take(slice(_DRIFT_RUNS)), runner.evaluator.is_brief(_DRIFT_RUNS)
-    runner.evaluator, value = _drift(runner.evaluator, new.params, some.points, some.keys, is_brief=is_brief)
+    count = runner.cost.within_budget(_DRIFT_RUNS, shares.DRIFT)
+    some, is_brief = starts.take(slice(count)), runner.evaluator.is_brief(count)
+    after, value = _drift(runner.evaluator, new.params, some.points, some.keys, is_brief=is_brief)
+    runner.adopt(after)
     return float(value)
 
 

@@ -8,10 +8,11 @@ import numpy as np
 
 from dpr import loop, parts, searching
 from dpr.composition import Composition
-from dpr.evaluate import compiler, threads
+from dpr.evaluate import compiler, shares, threads
 from dpr.evaluate.batch import Runs
 from dpr.evaluate.evaluator import Evaluator
-from dpr.evidence.evidence import NUM_ADDED, Evidence
+from dpr.evidence.cases import NUM_ADDED
+from dpr.evidence.evidence import Evidence
 from dpr.evidence.state import LoopState, Round, record
 from dpr.evidence.status import Status
 from dpr.falsification import StagedSearch
@@ -36,7 +37,8 @@ class Progress:
         folder: PathLike | None = None,
         is_verified: bool = False,
     ) -> None:
-        self.key, self.evaluator, self.algorithm = key, evaluator, algorithm.map_parts(custom.prepared)
+        self.key, self.algorithm = key, algorithm.map_parts(custom.prepared)
+        self.evaluator = algorithm.for_loop(evaluator)
         self.state: LoopState
         self.rounds: list[Round] = []
         self.reopenings = 0
@@ -63,6 +65,11 @@ class Progress:
         """A row for each round so far."""
         return threads.concatenate(self.rounds)
 
+    @property
+    def is_spent(self) -> bool:
+        """Whether there are too few rollouts left for another round."""
+        return bool(self.algorithm.is_spent(self.evaluator.replace(count=self.state.num_rollouts), self.state.evidence))
+
     def finish(self, progress: bool | None) -> LoopState:
         """Run rounds until the loop ends."""
         key = parts.keys(self.key, self.state.round)[0]
@@ -86,8 +93,8 @@ class Progress:
 
     def reopen(self, seen: Runs) -> bool:
         """Go on repairing from these runs of the result, if there is room and if they fail or lack the margin."""
-        state, algorithm = self.state, self.algorithm
-        is_spent = state.round + 2 > algorithm.rounds or state.num_rollouts >= algorithm.limit(self.evaluator.cost)
+        state = self.state
+        is_spent = state.round + 2 > self.algorithm.rounds or self.is_spent
         if self.reopenings >= _MAX_REOPENINGS or is_spent or (seen.scores >= state.evidence.reference.margins).all():
             return False
         lowest = seen.take(np.resize(np.argsort(seen.score), NUM_ADDED))
@@ -118,26 +125,30 @@ class Progress:
     def _judge_again(self, remains: salvage.Remains) -> None:
         """Put a checkpoint's cases and policies into a new run, and believe none of its results."""
         state, original = self.state, self.evaluator.policy.params
-        evaluator = self.evaluator.replace(count=state.num_rollouts + remains.rounds.num_rollouts[-1])
+        # A budget is not charged for the stored rounds, which may have used more than all of it.
+        stored = remains.rounds.num_rollouts[-1] if self.evaluator.limit is None else 0
+        evaluator = self.evaluator.replace(count=state.num_rollouts + stored)
 
         def with_cases(points: np.ndarray, keys: np.ndarray) -> Evidence:
             nonlocal evaluator
-            (evaluator, seen), evidence = evaluator.run(original, points, keys), self.state.evidence
-            for start in range(0, len(points), NUM_ADDED):
+            rows = slice(-evaluator.cost.within_budget(len(points), shares.CASES), None)
+            (evaluator, seen), evidence = evaluator.run(original, points[rows], keys[rows]), self.state.evidence
+            for start in range(0, len(seen.points), NUM_ADDED):
                 evaluator, evidence = evidence.including(evaluator, seen.take(slice(start, start + NUM_ADDED)))
             return evidence
 
         first_cases, state = with_cases(*remains.first).cases, state._replace(evidence=with_cases(*remains.cases))
         # The best policy goes first, so that it stays the result if it is still clean.
         for number, params in (remains.best, (0, original), remains.incumbent):
-            if state.is_running:
+            if state.is_running and evaluator.room >= self.algorithm.reserves(evaluator, state.evidence)[0]:
                 evaluator, trial = state.evidence.test(evaluator, params)
                 evidence = state.evidence.after(trial._replace(is_accepted=True))
                 state = state._replace(
                     round=compiler.constant(number, int), evidence=evidence, is_searched=np.array(False)
                 )
-                evaluator, state = searching.search(parts.keys(self.key, 0)[1], evaluator, self.algorithm.search, state)
-                state = state.reviewed(np.True_, np.False_)
+                key = parts.keys(self.key, 0)[1]
+                evaluator, state, is_cut_off = searching.search(key, evaluator, self.algorithm.search, state)
+                state = state.reviewed(~is_cut_off, is_cut_off)
         self.rounds, self.inherited = [remains.rounds], len(remains.rounds.is_run)
         self.state = state._replace(
             round=compiler.constant(self.inherited, int),

@@ -10,7 +10,7 @@ import numpy as np
 from dpr import ending, parts
 from dpr.composition import Composition, Setting
 from dpr.config import Settings, compose
-from dpr.evaluate import threads
+from dpr.evaluate import shares, threads
 from dpr.evaluate.evaluator import Evaluator
 from dpr.evaluate.single import as_key
 from dpr.evaluate.snapshot import PolicyLike, as_policy, thawed
@@ -78,7 +78,7 @@ def refine(
     algorithm = compose(config).replace(**settings).checked()
     key, policy = as_key(key), as_policy(policy)
     evaluator, algorithm = checks.fitted(checks.trainable(problem, policy), algorithm)
-    runner = Runner(evaluator)
+    runner, verifier = Runner(evaluator), Runner(evaluator.keeping(algorithm.share(1 - shares.VERIFIER)))
     with threads.meanwhile(lambda: _compile_last_step(key, evaluator, algorithm, prove)):
         run = Progress(key, evaluator, algorithm, checkpoint, is_verified=prove)
         warn_of_inert_conditions(key, runner)
@@ -87,13 +87,20 @@ def refine(
 
     while True:
         state, rng = run.state, assess.generator(key, run.reopenings)
+        runner.leave(state.num_rollouts + prove * algorithm.share(shares.VERIFIER))
         chosen = assess.choose(rng, runner, state, samples)
-        attempt = verify.attempt(as_key(int(rng.integers(2**31))), runner, chosen, timeout, progress) if prove else None
-        cases = _verifier_cases(rng, runner, chosen, attempt) if attempt and Status.of(state.status).is_clean else None
+        attempt = (
+            verify.attempt(as_key(int(rng.integers(2**31))), verifier, chosen, timeout, progress) if prove else None
+        )
+        cases = (
+            _verifier_cases(rng, verifier, chosen, attempt) if attempt and Status.of(state.status).is_clean else None
+        )
         # A thin margin is widened once only: each attempt at a proof may take the whole timeout.
         if cases is None or (run.reopenings and cases.score.min() > 0) or not run.reopen(cases):
             break
         run.finish(progress)
+    runner.leave(run.state.num_rollouts)
+    runner.evaluator = runner.evaluator.replace(count=runner.evaluator.count + verifier.count)
     # Only now are the reported samples drawn, so that they decide nothing.
     assessment = assess.assess(key, runner, run.state, chosen, samples, cases)
     return _thawed(_result(run, runner, algorithm, chosen, assessment, attempt), problem, policy)
@@ -108,7 +115,7 @@ def _compile_last_step(key: jax.Array, evaluator: Evaluator, algorithm: Composit
 
 
 def warn_of_inert_conditions(key: jax.Array, runner: Runner) -> None:
-    allowed = max(runner.evaluator.chunk, 2 * runner.problem.box.dim + 2)
+    allowed = runner.affordable(max(runner.evaluator.chunk, 2 * runner.problem.box.dim + 2), shares.PROBE)
     probe(host.generator(key, "probe"), runner, runner.evaluator.policy, allowed, runner.evaluator.chunk)
 
 
@@ -158,6 +165,8 @@ def _notes(run: Progress, status: Status, details: assess.Details) -> list[str]:
         notes.append("Some runs reach NaN or infinity: check the policy's weights, the time step and the box.")
     if not status.is_clean and hasattr(run.algorithm.accept, "notes"):
         notes += run.algorithm.accept.notes(run.state.accept)
+    if status in (Status.IMPROVED, Status.NOT_REPAIRED):
+        notes += _limits_reached(run)
     if episodes and episodes.is_evasive:
         notes.append(f"{episodes.cut_short:,} of the fixed runs meet the rule by ending early. {ending.ADVICE}")
     if run.inherited:
@@ -169,6 +178,15 @@ def _notes(run: Progress, status: Status, details: assess.Details) -> list[str]:
         if replays.unconfirmed:
             notes.append(f"With {whose}, {runs.unconfirmed_note(replays.unconfirmed)}.")
     return notes
+
+
+def _limits_reached(run: Progress) -> list[str]:
+    rounds, budget = run.algorithm.rounds, run.algorithm.budget
+    if run.state.round >= rounds:
+        return [f"The repair used all of its {rounds:,} round(s); raise rounds to let it go on."]
+    if run.evaluator.limit is not None:
+        return [f"The repair was held to a budget of {budget:,.0f} rollouts; raise budget to let it go on."]
+    return ["The repair used its default number of rollouts; set a budget to let it go on."] if run.is_spent else []
 
 
 def _thawed(result: Refinement, problem: Problem, policy: Policy | None) -> Refinement:
@@ -188,7 +206,7 @@ def _verifier_cases(
 ) -> runs.Runs | None:
     """Runs that speak against a clean search: the verifier's counterexample, or a sample of its undecided cells."""
     if attempt.replays.confirmed:
-        return runner.replay(policy, attempt.replays.confirmed[0])[0]
+        return runner.replay(policy, attempt.replays.confirmed[0])[0] if runner.room else None
     cells = attempt.proof.undecided.take(slice(_MAX_CELLS))
     if not len(cells.low) or not attempt.proof.run_seconds:  # if the prover could not start, no margin would help
         return None

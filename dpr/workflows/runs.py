@@ -61,24 +61,47 @@ class Runner:
 
     def __init__(self, evaluator: Evaluator) -> None:
         self.evaluator, self.problem, self.cost = evaluator, evaluator.problem, evaluator.cost
+        self._whole = evaluator
 
     @property
     def count(self) -> int:
         return int(self.evaluator.count)
 
+    @property
+    def room(self) -> int:
+        return int(self.evaluator.room)
+
+    def affordable(self, wanted: int, share: float) -> int:
+        """The `wanted` number of rollouts or, under a budget, as many whole chunks as a share of the room holds."""
+        chunk = self.evaluator.chunk
+        return min(wanted, int(self.room * share) // chunk * chunk)
+
+    def leave(self, spent: int) -> None:
+        """Take account of the rollouts that the rest of the call has made, or may yet make, out of its budget."""
+        self.evaluator = self._whole.replace(count=self.evaluator.count).keeping(spent)
+
+    def adopt(self, after: Evaluator) -> None:
+        """Go on from the count of an evaluator that came from this one."""
+        assert not after.has_refused, "host functions choose sizes that fit the budget"
+        self.evaluator = self.evaluator.counted_as(after)
+
     def run(self, policy: Policy | None, points: Array, keys: Array, **changes: object) -> Runs:
         """A run at each point. `changes` to the evaluator, such as another `chunk`, hold for this batch only."""
         after, runs = self.evaluator.replace(**changes).run(policy and policy.params, points, keys)
-        self.evaluator = self.evaluator.replace(count=after.count)
+        self.adopt(after)
         return runs
 
     def sample(self, rng: np.random.Generator, policy: Policy | None, count: int, **changes: object) -> Runs:
         """Independent runs, uniform on the box."""
         return self.run(policy, rng.random((count, self.problem.box.dim)), fresh_keys(rng, count), **changes)
 
-    def within(self, rng: np.random.Generator, policy: Policy | None, cells: Cells) -> Runs:
-        """Runs from the centre of each cell, then from random corners and inner points until a chunk is full."""
-        count = len(cells.low)
+    def within(self, rng: np.random.Generator, policy: Policy | None, cells: Cells) -> Runs | None:
+        """Runs from the centre of each cell, then from random corners and inner points until a chunk is full.
+
+        Under a budget only the first cells may get one, or none, so that there is always room to replay a failure.
+        """
+        if not (count := self.affordable(len(cells.low), 1 / 4)):
+            return None
         rows = np.arange(count + -count % self.evaluator.chunk)
         place = rng.random((len(rows), self.problem.box.dim))
         place = np.where(rows[:, None] < count, 0.5, np.where(rng.random((len(rows), 1)) < 0.5, place.round(), place))
@@ -87,14 +110,15 @@ class Runner:
 
     def replay(self, policy: Policy | None, example: Counterexample) -> tuple[Runs, Trace]:
         """One run on its own, and its trace."""
-        self.evaluator, result = self.evaluator.replay(policy and policy.params, example.env, example.key)
+        after, result = self.evaluator.replay(policy and policy.params, example.env, example.key)
+        self.adopt(after)
         return result
 
     def replays(self, policy: Policy | None, seen: Runs, limit: int = MAX_EXAMPLES) -> Replays:
         """Replay up to `limit` distinct violations: the worst, then each time the most distant."""
         failing, found = seen.take(seen.score < 0), Replays()
         points, distance = failing.points * np.asarray(self.problem.box.is_free), np.full(len(failing.points), np.inf)
-        for turn in range(min(limit, len(points))):
+        for turn in range(min(limit, len(points), self.room)):
             row = int(np.argmax(distance) if turn else np.argmin(failing.score))
             if distance[row] < _DISTINCT:
                 break

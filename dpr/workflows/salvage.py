@@ -10,7 +10,7 @@ import jax
 import numpy as np
 
 from dpr.errors import InputError
-from dpr.evidence.reference import NUM_RETAINED
+from dpr.evidence.cases import NUM_RETAINED
 from dpr.evidence.state import Round
 from dpr.policy.policy import Policy
 from dpr.problem import Problem
@@ -41,7 +41,9 @@ def read(saved: Saved, problem: Problem, policy: Policy) -> Remains:
         return saved.array(names.get(name, name))
 
     def retained(prefix: str) -> tuple[np.ndarray, np.ndarray]:
-        return one(f"{prefix}.points")[-NUM_RETAINED:], one(f"{prefix}.keys")[-NUM_RETAINED:]
+        points, keys = (one(f"{prefix}.{name}")[-NUM_RETAINED:] for name in ("points", "keys"))
+        is_in_box = ((points >= 0) & (points <= 1)).all(1)  # a small budget retains fewer, and the rest are samples
+        return points[is_in_box], keys[is_in_box]
 
     if one("state.first_cases.points").shape[1:] != (problem.box.dim,):
         raise InputError(f"cannot resume from '{saved.folder}': it was made with another problem (another box)")

@@ -142,6 +142,7 @@ def _result(
 ) -> tuple[Policy, dict[str, Setting]]:
     """A row's policy and columns. No column shows the details, but with them the count of rollouts is `refine`'s."""
     samples = samples or assess.default_samples(runner)
+    runner.leave(state.num_rollouts)
     chosen = assess.choose(assess.generator(key), runner, state, samples)
     assessment = assess.assess(key, runner, state, chosen, samples)
     if has_details:

@@ -154,6 +154,7 @@ def attempt(
     """
     problem, deadline = runner.problem, (started or time.monotonic()) + timeout
     budget = runner.cost.affordable(min(1, timeout / 8), 256, min(2**16, checks.most_rollouts(problem)))
+    budget = max(runner.affordable(budget, 1 / 2), 2)  # one to search with, if there is room, and one to replay
     rng, search, num_undecided = host.generator(key, "refute"), Search(key, runner, policy, budget), 0
 
     def is_refuted(seen: runs.Runs | None) -> bool:
