@@ -17,6 +17,7 @@ from dpr.errors import InputError, unknown_name
 from dpr.evaluate import shares
 from dpr.evaluate.cost import Cost
 from dpr.evaluate.evaluator import Evaluator
+from dpr.evidence.evidence import Evidence
 from dpr.falsification import StagedSearch
 from dpr.falsification.staged import screen_size
 from dpr.repair import MaxEntRepair
@@ -109,12 +110,12 @@ class Composition:
         """The setting `sample`. By default it is 512, or 256 for a slow simulator."""
         return cost.within_budget(self.sample or cost.affordable(2, 256, 512), shares.CASES, _LEAST_SAMPLE)
 
-    def reserves(self, evaluator: Evaluator, evidence: parts.Evidence) -> tuple[int, int]:
+    def reserves(self, evaluator: Evaluator, evidence: Evidence) -> tuple[int, int]:
         """The rollouts that a repair, and then an acceptance test, have to leave for what follows them."""
         search = self.share(shares.CLOSING_SEARCH) + evaluator.filled(evidence.cost_of_including)
         return search + evaluator.filled(len(evidence.scores)), search
 
-    def is_spent(self, evaluator: Evaluator, evidence: parts.Evidence) -> Flag:
+    def is_spent(self, evaluator: Evaluator, evidence: Evidence) -> Flag:
         """Whether no more rounds may start. With no budget, that is after two minutes' worth or four screens."""
         cost = evaluator.cost
         if self.budget is None:

@@ -89,9 +89,24 @@ def test_an_impossible_rule_says_what_still_fails_and_does_no_harm(settings):
     result = refine(problem=toys.cart(limit=0.55), **settings)  # the first step cannot be steered
     assert result.status in (("not repaired",) if settings.get("step_size") == 0 else ("improved", "not repaired"))
     assert result.harm.box.after <= result.harm.box.before and np.isfinite(result.policy.params["gain"]).all()
+    assert "failures have moved" not in repr(result)
     (part,) = result.unresolved
     assert part.clause == "always (x <= limit)" and part.region["v"][1] > 1.4
     assert all(dpr.robustness(result.problem, result.policy, e.env) < 0 for e in result.remaining) and result.remaining
+
+
+@pytest.mark.slow
+def test_a_result_whose_failures_only_move_says_so():
+    class Overshoot:
+        def step(self, key, state, evaluator, evidence):
+            return state, evaluator, jnp.float32(-0.3)
+
+    system = dpr.System(lambda env, key: env["x"], lambda x, shift, env: x + shift, lambda x: {"x": x}, 1.0, 1)
+    problem = dpr.Problem(system, dpr.Box(x=(0, 1)), "always[1,1] (-0.2 <= x <= 0.7)")
+    policy = dpr.Policy(lambda shift, x: shift, 0.0)  # it fails above 0.7, and the candidate below 0.1
+    result = dpr.refine(0, problem, policy, QUICK, repair=Overshoot(), rounds=2, samples=2000)
+    assert result.status == "improved" and result.harm.box.still_failing == 0
+    assert "failures have moved" in repr(result) and "raise rounds" in repr(result)
 
 
 def test_the_repair_is_proved(result):

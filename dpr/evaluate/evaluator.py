@@ -109,7 +109,7 @@ class Evaluator:
 
     def filled(self, size: int) -> int:
         """The most that a batch of this size counts, with the repeats that fill up its last chunk."""
-        return _filled(size, self.chunk)
+        return int(_filled(size, self.chunk))
 
     def counted_as(self, other: "Evaluator") -> "Evaluator":
         """This evaluator with the count and the limit of another."""
@@ -164,7 +164,7 @@ class Evaluator:
         after, trace = self._spend(1, lambda: single.simulate(self.problem, self._policy(params), env, key))
         return after, (after._unless_refused(_as_runs(self.problem, self.problem.box.pack(env), key, trace)), trace)
 
-    def slopes(self, params: Params, points: Array, keys: Array) -> tuple["Evaluator", tuple[jax.Array, jax.Array]]:
+    def slopes(self, params: Params, points: Array, keys: Array) -> tuple["Evaluator", tuple[Array, Array]]:
         """The robustness [B] at each point, and its gradient [B, D] there.
 
         Forward mode works through while loops and MJX, where reverse mode does not.
@@ -265,7 +265,7 @@ class Evaluator:
         return jax.tree.map(_as_type_of, (evaluator._tally, new), (tally, value))
 
 
-def _filled[Size: (int, Array)](size: Size, chunk: int) -> Size:
+def _filled(size: int | Array, chunk: int) -> int | Array:
     return (size + chunk - 1) // chunk * chunk
 
 

@@ -45,6 +45,11 @@ class Counts:
     def after(self) -> int:
         return self.still_failing + self.newly_broken
 
+    @property
+    def has_moved(self) -> bool:
+        """Whether most of the runs that fail now used to be safe."""
+        return self.newly_broken > self.still_failing
+
 
 @dataclasses.dataclass(frozen=True)
 class Estimate:

@@ -148,7 +148,7 @@ class Progress:
                 )
                 key = parts.keys(self.key, 0)[1]
                 evaluator, state, is_cut_off = searching.search(key, evaluator, self.algorithm.search, state)
-                state = state.reviewed(~is_cut_off, is_cut_off)
+                state = state.reviewed(not is_cut_off, is_cut_off)
         self.rounds, self.inherited = [remains.rounds], len(remains.rounds.is_run)
         self.state = state._replace(
             round=compiler.constant(self.inherited, int),

@@ -99,8 +99,8 @@ def refine(
         if cases is None or (run.reopenings and cases.score.min() > 0) or not run.reopen(cases):
             break
         run.finish(progress)
-    runner.leave(run.state.num_rollouts)
     runner.evaluator = runner.evaluator.replace(count=runner.evaluator.count + verifier.count)
+    runner.leave(run.state.num_rollouts)
     # Only now are the reported samples drawn, so that they decide nothing.
     assessment = assess.assess(key, runner, run.state, chosen, samples, cases)
     return _thawed(_result(run, runner, algorithm, chosen, assessment, attempt), problem, policy)
@@ -167,6 +167,11 @@ def _notes(run: Progress, status: Status, details: assess.Details) -> list[str]:
         notes += run.algorithm.accept.notes(run.state.accept)
     if status in (Status.IMPROVED, Status.NOT_REPAIRED):
         notes += _limits_reached(run)
+    if (counts := details.harm.box).has_moved:
+        notes.append(
+            f"The failures have moved: {counts.newly_broken:,} of the {counts.after:,} fresh runs that fail were safe "
+            "under the original policy."
+        )
     if episodes and episodes.is_evasive:
         notes.append(f"{episodes.cut_short:,} of the fixed runs meet the rule by ending early. {ending.ADVICE}")
     if run.inherited:

@@ -76,7 +76,7 @@ class Runner:
         chunk = self.evaluator.chunk
         return min(wanted, int(self.room * share) // chunk * chunk)
 
-    def leave(self, spent: int) -> None:
+    def leave(self, spent: int | Array) -> None:
         """Take account of the rollouts that the rest of the call has made, or may yet make, out of its budget."""
         self.evaluator = self._whole.replace(count=self.evaluator.count).keeping(spent)
 
