@@ -1,7 +1,7 @@
 """Repair of third-party policies.
 
     python -m benchmarks.repair defaults [PROBLEM ...]   dpr.refine as a user runs it
-    python -m benchmarks.repair compare [PROBLEM ...]    beside the baselines and with no learned reward
+    python -m benchmarks.repair compare [PROBLEM ...]    beside the baselines
 
 A policy is judged on 100,000 fresh starts plus the corners, and on 1,000,000 for ppo_pendulum, where the
 goal is 12 failures or fewer. SEEDS in the environment sets the number of seeds.
@@ -22,12 +22,14 @@ from dpr import baselines
 from dpr.workflows import harm, runs
 
 SEEDS = range(int(os.environ.get("SEEDS", 5)))
-LIMIT = 200_000  # rollouts; a method that has not passed by then counts as if it had
+LIMIT = 100_000  # rollouts; a method that has not passed by then counts as if it had
+# In a comparison, the default closing screen and report would add the same 400,000 rollouts to nearly every method.
+SCREEN, SAMPLES = 2**15, 512
+ROUNDS = 40  # enough for every method to come near the limit
 METHODS = {
-    "dpr": dpr.Config(),
-    "reward = 0": dpr.Config(reward_share=0.0),
-    "Lagrangian": baselines.LAGRANGIAN,
-    "simulator gradient": baselines.SIMULATOR_GRADIENT,
+    "dpr": dpr.Config(screen=SCREEN),
+    "Lagrangian": baselines.LAGRANGIAN.replace(screen=SCREEN),
+    "simulator gradient": baselines.SIMULATOR_GRADIENT.replace(screen=SCREEN),
     "paper": baselines.PAPER,
 }
 
@@ -81,7 +83,7 @@ def race(name, method, seed, runner, starts):
     those of the result.
     """
     problem, policy = problems.load(name)
-    result = dpr.refine(seed, problem, policy, METHODS[method], rounds=100)
+    result = dpr.refine(seed, problem, policy, METHODS[method], rounds=ROUNDS, samples=SAMPLES)
     history, passed, chosen = result.history, LIMIT, result.policy
     for spent, is_accepted, iterate in zip(history["num_rollouts"], history["is_accepted"], result.iterates[1:]):  # noqa: B905
         if is_accepted and spent < LIMIT and judged(name, problem, iterate, give_up=True)[0] <= goal(name):
@@ -100,7 +102,8 @@ def compare(name):
         if method == "simulator gradient" and runner.evaluator.policy.discrete:
             continue
         passed, returned, total, drift = np.array([race(name, method, seed, runner, starts) for seed in SEEDS]).T
-        means[method] = statistics.geometric_mean(passed), statistics.geometric_mean(returned), np.median(drift)
+        drift = np.median(drift) if (passed < LIMIT).any() else np.nan  # that of no repair would flatter a method
+        means[method] = statistics.geometric_mean(passed), statistics.geometric_mean(returned), drift
         print(
             f"{name:21}{method:19} passes {(passed < LIMIT).sum()}/{len(passed)} after {means[method][0]:8,.0f}, "
             f"returns after {means[method][1]:9,.0f}; return {change(starts.total.mean(), np.median(total)):>7}, "
@@ -113,7 +116,7 @@ def compare(name):
 def summarise(tables):
     for method in list(METHODS)[1:]:
         ratios = [np.divide(table["dpr"], table[method]) for table in tables if method in table]
-        passed, returned, drift = np.exp(np.log(ratios).mean(0))
+        passed, returned, drift = np.exp(np.nanmean(np.log(ratios), 0))
         print(f"dpr over {method}, on {len(ratios)}: to pass {passed:.2f}, to return {returned:.2f}, drift {drift:.2f}")
 
 
