@@ -108,6 +108,13 @@ def test_a_finished_checkpoint_of_format_1_gives_the_same_policy(tmp_path):
         assert result.history["num_rollouts"].tolist() == [2688, 5056, 7424, 11648] and "judged again" in repr(result)
 
 
+@pytest.mark.slow
+def test_a_checkpoint_of_format_1_opens_under_a_budget_that_its_rounds_had_passed(tmp_path):
+    result = dpr.refine(0, *toys.cart(), budget=2000, checkpoint=stored("finished", tmp_path))
+    assert result.status == "repaired" and result.num_rollouts <= 2000 < result.history["num_rollouts"][3]
+    np.testing.assert_array_equal(result.policy.params["gain"], STORED_GAIN)
+
+
 def test_an_unfinished_checkpoint_of_format_1_goes_on(tmp_path):
     result = refine(folder := stored("unfinished", tmp_path))
     assert repr(refine(folder)) == repr(result)  # from what it has saved since
