@@ -144,9 +144,7 @@ def _replace(owner: Any, changes: dict[str, Setting]) -> Any:
     return owner._replace(**own) if hasattr(owner, "_replace") else dataclasses.replace(owner, **own)
 
 
-def _as_rate(field: dataclasses.Field[Setting], value: Setting) -> np.ndarray | None:
-    if value is None and field.default is None:
-        return None
+def _as_rate(field: dataclasses.Field[Setting], value: Setting) -> np.ndarray:
     is_number, above_zero = not np.ndim(value) and np.asarray(value).dtype.kind in "biuf", field.metadata["above_zero"]
     if not (is_number and (value > 0 if above_zero else value >= 0)):
         raise InputError(f"{field.name} must be a number {'above' if above_zero else 'of at least'} 0, not {value!r}")

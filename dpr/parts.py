@@ -115,7 +115,7 @@ def _keys(words: jax.Array, number: jax.Array) -> tuple[jax.Array, ...]:
     return tuple(jax.random.split(prng.derive(words, number), 4))
 
 
-def rate(default: float | None, *, above_zero: bool = False) -> Any:
+def rate(default: float, *, above_zero: bool = False) -> Any:
     """A field for a traced setting: a number of at least 0 that can be swept with `vmap` and differentiated."""
     return dataclasses.field(default=default, metadata={"above_zero": above_zero})
 

@@ -156,10 +156,12 @@ class Search:
         reserve = min(1 if self.stop_early else self.budget // 8 + 1, runs.MAX_EXAMPLES, self.budget - 1)
         params, state = self.policy and self.policy.params, None
         with host.progress_bar(progress, "falsify", self.budget, "rollout") as bar:
-            while min(self.left, self.runner.room) - reserve >= self.plan.chunk and not self.replays.confirmed:
-                before, room = self.runner.evaluator, np.array(min(self.left, self.runner.room) - reserve)
+            while (
+                room := min(self.left, self.runner.room) - reserve
+            ) >= self.plan.chunk and not self.replays.confirmed:
+                before = self.runner.evaluator
                 state = state or self.plan.init(self.key, before)
-                after, state = self.plan.advance(self.key, before, params, state, room, self.seen.append)
+                after, state = self.plan.advance(self.key, before, params, state, np.array(room), self.seen.append)
                 self.runner.adopt(after)
                 self.left -= self.runner.count - int(before.count)
                 self._confirm_if_stopping()
