@@ -56,6 +56,7 @@ def cartpole(session, start):
     ("name", "plant", "rate", "count"),
     [
         ("dp_more", double_pendulum, 0.61, 10_000),  # the next test proves the rest
+        pytest.param("dp_more", double_pendulum, 0.61, 100_000, marks=pytest.mark.exhaustive),
         pytest.param("a2c_cartpole", cartpole, 0.10, 100_000, marks=pytest.mark.exhaustive),
     ],
 )
