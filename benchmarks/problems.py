@@ -1,5 +1,6 @@
 """Third-party policies with the conditions in which they fail."""
 
+import dataclasses
 import functools
 import math
 
@@ -8,6 +9,7 @@ import jax.numpy as jnp
 
 import dpr
 from benchmarks import arch
+from dpr.stl import formula, predicates
 from dpr.tasks import classic
 
 RESET_BOX = dpr.Box(theta=(-math.pi, math.pi), omega=(-1, 1))
@@ -35,9 +37,50 @@ GYMNASIUM = {
 REPAIRS = ["single_pendulum_2023", "dp_more", "airplane_0.9", *GYMNASIUM]
 
 
+def bare(problem):
+    reward = problem.system.reward if "return" in str(problem.spec) else None
+    return problem.replace(system=dataclasses.replace(problem.system, reward=reward, done=None))
+
+
+def verdict_only(problem):
+    """The same runs fail, but each comparison is a Boolean signal, so no run seems nearer failing than another."""
+    system, names = problem.system, {}
+
+    def flag(part):
+        if part.op in formula.COMPARISONS:
+            names[name := f"holds{len(names)}"] = part
+            return dpr.stl.parse(name)
+        return dataclasses.replace(part, args=tuple(map(flag, part.args)))
+
+    def step(state, action, env):
+        following = system.step(state[0], action, env)
+        return following, state[1] + (system.reward(state[0], action, following) if system.reward else 0.0)
+
+    def signals(state):
+        seen = system.signals(state[0]) | {"return": state[1]}
+        return {name: predicates.margin(part, seen, {}) > 0 for name, part in names.items()}
+
+    rule = flag(problem.spec)
+    flagged = dataclasses.replace(
+        system,
+        init=lambda env, key: (system.init(env, key), 0.0),
+        step=step,
+        signals=signals,
+        observe=lambda state: system.observe(state[0]) if system.observe else state[0],
+        reward=system.reward and (lambda state, action, following: system.reward(state[0], action, following[0])),
+        done=system.done and (lambda state: system.done(state[0])),
+    )
+    return dpr.Problem(flagged, problem.box, rule)
+
+
 @functools.cache
 def load(name):
-    """A problem and its policy."""
+    """A problem and its policy. `NAME:bare` has no reward or `done` that its rule does not need, and `NAME:verdict` a
+    rule that gives only yes or no."""
+    if ":" in name:
+        name, variant = name.split(":")
+        problem, policy = load(name)
+        return {"bare": bare, "verdict": verdict_only}[variant](problem), policy
     if name in GYMNASIUM:
         file, system, box, spec = GYMNASIUM[name]
         return dpr.Problem(system, box, spec), dpr.load_policy(arch.data(file), discrete=system is classic.cartpole)

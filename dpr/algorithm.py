@@ -40,7 +40,7 @@ def refinement(
 
     Args:
         search: A `dpr.parts.Search`. The default is `dpr.falsification.StagedSearch()`.
-        repair: A `dpr.parts.Repair`. The default is `dpr.repair.MaxEntRepair()`.
+        repair: A `dpr.parts.Repair`. The default is `dpr.repair.GuidedRepair()`.
         accept: A `dpr.parts.Accept`. The default is `dpr.accept.Backtracking()`.
         **settings: Any setting of those parts, or one of the loop's own. `margin` is the robustness to aim for, over
             that of a typical safe run. `rounds` is the most rounds, and `budget` the most rollouts.

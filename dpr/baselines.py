@@ -4,9 +4,11 @@
 """
 
 import dataclasses
+import functools
 import math
 from typing import NamedTuple
 
+import flax.linen as nn
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -17,15 +19,13 @@ from dpr.algorithm import refinement
 from dpr.config import Config
 from dpr.evaluate import compiler
 from dpr.evaluate.evaluator import Evaluator, counting_program
-from dpr.evidence.cases import Cases, Kind
+from dpr.evidence.cases import Kind
 from dpr.evidence.evidence import Evidence
 from dpr.evidence.scales import shortfall
 from dpr.falsification import Bayes
 from dpr.falsification.plan import Plan, SearchState
 from dpr.repair import irl, learning
-from dpr.repair.demonstrations import Demonstrations
 from dpr.repair.exploration import Explored, Steps
-from dpr.repair.max_ent import MaxEntRepair, MaxEntState, default_groups
 from dpr.repair.policy_step import centred, to_go
 from dpr.rollout import Trace, judge
 from dpr.types import Params, Scalar
@@ -59,11 +59,11 @@ class LagrangianRepair:
 
     step_size: Scalar = parts.rate(0.12)
     noise: Scalar = parts.rate(0.3, above_zero=True)
-    temperature: Scalar = parts.rate(MaxEntRepair.temperature, above_zero=True)  # type: ignore[arg-type]
+    temperature: Scalar = parts.rate(0.05, above_zero=True)
     multiplier_rate: Scalar = parts.rate(10.0)
-    updates: int = parts.size(MaxEntRepair.updates, 1, 10**5)
-    groups: int | None = parts.size(None, 1, 10**6)
-    group_size: int = parts.size(MaxEntRepair.group_size, 2, 10**6)
+    updates: int = parts.size(20, 1, 10**5)
+    groups: int = parts.size(4, 1, 10**6)
+    group_size: int = parts.size(4, 2, 10**6)
 
     @compiler.program(is_brief=True)
     def init(self, key: jax.Array, evaluator: Evaluator, evidence: Evidence) -> LagrangianState:
@@ -75,20 +75,15 @@ class LagrangianRepair:
         self, key: jax.Array, state: LagrangianState, evaluator: Evaluator, evidence: Evidence
     ) -> tuple[LagrangianState, Evaluator, Params]:
         """See `dpr.parts.Repair`."""
-        problem, margins, scales = evaluator.problem, evidence.reference.margins, evidence.reference.scales
-
-        def cost(trace: Trace) -> jax.Array:
-            exact, smooth = (judge(problem, trace, t).scores for t in (None, self.temperature * scales.score))
-            return shortfall(exact, margins, scales.score, smooth)
 
         def update(key: jax.Array, evaluator: Evaluator, state: LagrangianState) -> tuple[Evaluator, LagrangianState]:
             def advantage(runs: Explored) -> tuple[jax.Array, jax.Array]:
-                costs = jax.vmap(jax.vmap(cost))(runs.trace)
+                costs = _costs(evaluator, evidence, runs, self.temperature)
                 blend = centred(to_go(runs.trace.rewards)) + state.multiplier * centred(-costs)[..., None]
                 return blend / (1 + state.multiplier), (costs >= 1).mean()
 
-            shape = self.groups or default_groups(evaluator.cost), self.group_size
-            arguments = advantage, scales.raw, self.noise, self.step_size, shape
+            unit, shape = evidence.reference.scales.raw, (self.groups, self.group_size)
+            arguments = advantage, unit, self.noise, self.step_size, shape
             evaluator, learner, failure_rate = learning.step(key, evaluator, state.learner, *arguments)
             return evaluator, LagrangianState(learner, state.multiplier + self.multiplier_rate * failure_rate)
 
@@ -126,50 +121,93 @@ class WorstCaseSearch:
         return state, evaluator, parts.Findings(jax.tree.map(lambda column: column[:1], search.kept))
 
 
+class RewardOnlyState(NamedTuple):
+    learner: learning.LearnerState
+    fit: irl.Fit
+
+
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
-class RewardOnlyRepair(MaxEntRepair):
+class RewardOnlyRepair:
     """The paper's repair: from the latest worst case, fit a reward (Eq. 2), and ascend that reward alone (Eq. 3).
+
+    The demonstrations are the policy's own noisy runs, weighted by how safe they are.
 
     Attributes:
         step_size: The RMS change of the policy's raw output in one update, over its usual spread.
-        noise: The typical exploration noise, in the same unit.
-        entropy: λ of Eq. 3.
-        anchor: The share of the drift on runs that were safe that each update takes back.
+        noise: The exploration noise, in the same unit.
         temperature: That of the smooth robustness which ranks noisy runs, over that of a typical safe run.
         reward_model: A Flax module from features to one number.
         updates: The number of updates in a round.
-        groups: The number of conditions in an update.
-        group_size: The number of noisy runs from each.
-        demonstrations: The user's own, or None.
-        gradient: It has to stay "score".
-        reward_share: It has no effect here.
-        task: It has no effect here.
-        return_tolerance: It has no effect here.
-        learned_reward: It has no effect here.
+        groups: The number of groups of runs in an update.
+        group_size: The number of noisy runs in each.
 
     Example:
-        >>> algorithm = refinement(WorstCaseSearch(), RewardOnlyRepair(entropy=0.1), AcceptAll())
+        >>> algorithm = refinement(WorstCaseSearch(), RewardOnlyRepair(noise=0.1), AcceptAll())
     """
 
-    anchor: Scalar = parts.rate(0.0)
+    step_size: Scalar = parts.rate(0.05)
+    noise: Scalar = parts.rate(0.3, above_zero=True)
+    temperature: Scalar = parts.rate(0.05, above_zero=True)
+    reward_model: nn.Module | None = parts.choice(None)
+    updates: int = parts.size(8, 1, 10**5)
+    groups: int = parts.size(32, 1, 10**6)
+    group_size: int = parts.size(8, 2, 10**6)
 
-    def _draw(self, key: jax.Array, evaluator: Evaluator, evidence: Evidence, weights: jax.Array, count: int) -> Cases:
+    @compiler.program(is_brief=True)
+    def init(self, key: jax.Array, evaluator: Evaluator, evidence: Evidence) -> RewardOnlyState:
+        """The state before the first update."""
+        reference = evidence.reference
+        fit = irl.init(key, reference.scales.features, reference.num_choices, self.reward_model)
+        return RewardOnlyState(learning.init(evidence.params), fit)
+
+    @counting_program()
+    def step(
+        self, key: jax.Array, state: RewardOnlyState, evaluator: Evaluator, evidence: Evidence
+    ) -> tuple[RewardOnlyState, Evaluator, Params]:
+        """See `dpr.parts.Repair`."""
         worst = jnp.argmin(jnp.where(evidence.cases.are(Kind.LATEST), evidence.scores.min(1), jnp.inf))
-        return jax.tree.map(lambda column: column[jnp.full(count, worst)], evidence.cases)
+        start = evidence.cases.points[worst], evidence.cases.keys[worst]
 
-    def _advantages(
-        self,
-        key: jax.Array,
-        state: MaxEntState,
-        runs: Explored,
-        costs: jax.Array,
-        task_weight: Scalar,
-        shown: Demonstrations | None,
-    ) -> tuple[MaxEntState, Steps, jax.Array]:
-        steps = Steps.of(key, runs.trace.is_live)
-        reward, fit, rewards = irl.fit(state.reward, state.reward_fit, runs, steps, centred(-costs), shown)
-        return state._replace(reward=reward, reward_fit=fit), steps, centred(to_go(rewards))
+        def update(key: jax.Array, evaluator: Evaluator, state: RewardOnlyState) -> tuple[Evaluator, RewardOnlyState]:
+            def advantage(runs: Explored) -> tuple[jax.Array, irl.Fit]:
+                safety = centred(-_costs(evaluator, evidence, runs, self.temperature))
+                steps = Steps.of(key, runs.trace.is_live)
+                fit, rewards = irl.improve(state.fit, functools.partial(likelihood, runs, steps, safety))
+                return centred(to_go(rewards)), fit
+
+            unit, shape = evidence.reference.scales.raw, (self.groups, self.group_size)
+            arguments = advantage, unit, self.noise, self.step_size, shape, start
+            evaluator, learner, fit = learning.step(key, evaluator, state.learner, *arguments)
+            return evaluator, RewardOnlyState(learner, fit)
+
+        state = state._replace(learner=state.learner._replace(params=evidence.params))
+        evaluator, state = learning.repeated(key, evaluator, update, state, self.updates)
+        return state, evaluator, state.learner.params
+
+    def reward(self, state: RewardOnlyState) -> irl.Reward | None:
+        """The learned reward, or None if there has been nothing to learn from."""
+        return state.fit.reward if state.fit.has_learned else None
+
+
+def likelihood(runs: Explored, steps: Steps, safety: jax.Array, reward: irl.Reward) -> tuple[jax.Array, jax.Array]:
+    """The max-ent loss of runs that count as demonstrated by the softmax of their `safety` [G, S], and the reward
+    [G, S, N] along them. Dividing that by √N gives its sum a similar range at any horizon."""
+    decisions, shape = runs.trace.decisions, runs.trace.is_live.shape
+    values = jax.vmap(reward)(steps.take(decisions.obs), steps.take(decisions.action), steps.rows % shape[2] / shape[2])
+    rewards = steps.spread(values, shape) / shape[2] ** 0.5
+    return (irl.loss(rewards.sum(2), jax.nn.softmax(safety, axis=1)) * (safety != 0).any(1)).mean(), rewards
+
+
+def _costs(evaluator: Evaluator, evidence: Evidence, runs: Explored, temperature: Scalar) -> jax.Array:
+    """[G, S] Each run's shortfall."""
+    margins, units = evidence.reference.margins, evidence.reference.scales.score
+
+    def cost(trace: Trace) -> jax.Array:
+        exact, smooth = (judge(evaluator.problem, trace, t).scores for t in (None, temperature * units))
+        return shortfall(exact, margins, units, smooth)
+
+    return jax.vmap(jax.vmap(cost))(runs.trace)
 
 
 LAGRANGIAN = refinement(repair=LagrangianRepair(), accept=AcceptAll())

@@ -20,11 +20,13 @@ from dpr.evaluate.evaluator import Evaluator
 from dpr.evidence.evidence import Evidence
 from dpr.falsification import StagedSearch
 from dpr.falsification.staged import screen_size
-from dpr.repair import MaxEntRepair
+from dpr.repair import GuidedRepair
 from dpr.types import Flag, Scalar
 
 ROLES = ("search", "repair", "accept")
 _LEAST_SAMPLE = 16  # runs from which the scales of a problem can still be measured
+_SAMPLE = 64  # by default; every trial of a candidate runs it, and rare failures are the search's job
+_CPU_CHUNK = 64  # the loop's batches are small, and a CPU runs this many nearly as fast as any more
 
 Setting = Any  # a number, a name, a module or a part: whatever the field holds
 
@@ -35,9 +37,9 @@ class Composition:
     """A search, a repair and an acceptance test. `dpr.refinement` describes the other fields."""
 
     search: parts.Search = StagedSearch()
-    repair: parts.Repair = MaxEntRepair()
+    repair: parts.Repair = GuidedRepair()
     accept: parts.Accept = Backtracking()
-    margin: Scalar = parts.rate(0.2)
+    margin: Scalar = parts.rate(0.3)
     budget: float | None = parts.choice(None)
     rounds: int = parts.size(64, 1, 10**5)
     sample: int | None = parts.size(None, _LEAST_SAMPLE, 10**6)
@@ -100,15 +102,16 @@ class Composition:
 
     def fit(self, evaluator: Evaluator) -> Evaluator:
         """A new evaluator with the settings `chunk`, `mesh` and `budget`."""
-        return evaluator.replace(chunk=self.chunk or evaluator.chunk, mesh=self.mesh).with_budget(self.budget)
+        chunk = self.chunk or (min(evaluator.chunk, _CPU_CHUNK) if jax.default_backend() == "cpu" else evaluator.chunk)
+        return evaluator.replace(chunk=chunk, mesh=self.mesh).with_budget(self.budget)
 
     def for_loop(self, evaluator: Evaluator) -> Evaluator:
         """The same with only the loop's share of the budget."""
         return self.fit(evaluator).keeping(self.share(shares.OUTSIDE_LOOP))
 
     def sample_size(self, cost: Cost) -> int:
-        """The setting `sample`. By default it is 512, or 256 for a slow simulator."""
-        return cost.within_budget(self.sample or cost.affordable(2, 256, 512), shares.CASES, _LEAST_SAMPLE)
+        """The setting `sample`, or less under a small budget."""
+        return cost.within_budget(self.sample or _SAMPLE, shares.CASES, _LEAST_SAMPLE)
 
     def reserves(self, evaluator: Evaluator, evidence: Evidence) -> tuple[int, int]:
         """The rollouts that a repair, and then an acceptance test, have to leave for what follows them."""

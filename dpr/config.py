@@ -12,7 +12,7 @@ from dpr.composition import Composition, Setting
 from dpr.errors import InputError, unknown_name
 from dpr.falsification import Method
 from dpr.parts import choice
-from dpr.repair import MaxEntRepair
+from dpr.repair import GuidedRepair
 from dpr.repair.demonstrations import Demonstrations
 from dpr.types import Scalar
 
@@ -20,7 +20,7 @@ from dpr.types import Scalar
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
 class Config:
-    """The short way to `dpr.refinement(StagedSearch(...), MaxEntRepair(...), Backtracking(...), ...)`.
+    """The short way to `dpr.refinement(StagedSearch(...), GuidedRepair(...), Backtracking(...), ...)`.
 
     One set of defaults serves every problem, because each is relative to the problem's own scales. Rates and weights
     are pytree leaves, so they can be swept with `vmap` and differentiated. The rest are static. A size left as None
@@ -56,26 +56,26 @@ class Config:
         0.1
     """
 
-    step_size: Scalar = MaxEntRepair.step_size
-    noise: Scalar = MaxEntRepair.noise
-    entropy: Scalar = MaxEntRepair.entropy
-    anchor: Scalar = MaxEntRepair.anchor
+    step_size: Scalar = GuidedRepair.step_size
+    noise: Scalar = GuidedRepair.noise
+    entropy: Scalar = GuidedRepair.entropy
+    anchor: Scalar = GuidedRepair.anchor
     margin: Scalar = Composition.margin
-    temperature: Scalar = MaxEntRepair.temperature
-    reward_share: Scalar = MaxEntRepair.reward_share
-    task: Scalar = MaxEntRepair.task
+    temperature: Scalar = GuidedRepair.temperature
+    reward_share: Scalar = GuidedRepair.reward_share
+    task: Scalar = GuidedRepair.task
     return_tolerance: Scalar = Backtracking.return_tolerance
     max_step: Scalar = Backtracking.max_step
 
     budget: float | None = choice(None)
-    learned_reward: bool = choice(MaxEntRepair.learned_reward)
-    gradient: Literal["score", "simulator"] = choice(MaxEntRepair.gradient)
+    learned_reward: bool = choice(GuidedRepair.learned_reward)
+    gradient: Literal["score", "simulator"] = choice(GuidedRepair.gradient)
     search: Method | str = choice("bayes")
     reward_model: nn.Module | None = choice(None)
     rounds: int = choice(Composition.rounds)
-    updates: int = choice(MaxEntRepair.updates)
-    groups: int | None = choice(None)
-    group_size: int = choice(MaxEntRepair.group_size)
+    updates: int = choice(GuidedRepair.updates)
+    groups: int = choice(GuidedRepair.groups)
+    group_size: int = choice(GuidedRepair.group_size)
     sample: int | None = choice(None)
     screen: int | None = choice(None)
     chunk: int | None = choice(None)

@@ -59,7 +59,7 @@ def of(problem: Problem, trace: Trace) -> Ending | None:
         return judge(problem, trace._replace(signals=signals)).scores > 0
 
     first, previous, last = jax.vmap(holds_in)(jnp.stack([0, jnp.maximum(trace.length - 1, 0), trace.length]))
-    is_goal = _goals(problem)
+    is_goal = goals(problem)
     return Ending(trace.length, (last | is_goal).all(), (last & ~previous).any(), (last & ~first & is_goal).any())
 
 
@@ -79,7 +79,7 @@ def baseline(problem: Problem, usual: Norm, scores: Array, endings: Ending) -> B
     is_early = endings.length < problem.system.horizon
     least = jnp.where(is_early & endings.is_calm, jnp.minimum(_LEEWAY * endings.length, usual.least), usual.least)
     # A goal that the original reached and then ran on from is no reason to end.
-    runs_on = ((scores > 0) | ~_goals(problem)[None]).all(1) & ~is_early
+    runs_on = ((scores > 0) | ~goals(problem)[None]).all(1) & ~is_early
     return Baseline(least, jnp.where(runs_on, least, 0), jnp.any(scores < 0, axis=1))
 
 
@@ -96,7 +96,7 @@ def is_excessive(is_cut: jax.Array, among: Array, usual: Norm) -> jax.Array:
     return (is_cut & among).sum() > expected + 2 * jnp.sqrt(expected * (1 - usual.rate))
 
 
-def _goals(problem: Problem) -> np.ndarray:
+def goals(problem: Problem) -> np.ndarray:
     """[C] Whether each clause asks for something to happen once."""
 
     def is_goal(formula: Formula, holds: bool) -> bool:

@@ -178,11 +178,8 @@ def _round(
         repair, used, candidate = parts.step(algorithm.repair, repair_key, state.repair, allowed, evidence)
         allowed = evaluator.replace(count=used.count).keeping(after_accept)
         accept, used, trial = parts.step(algorithm.accept, accept_key, state.accept, allowed, evidence, candidate)
-        evaluator = evaluator.replace(count=used.count)
-        evidence = evidence.after(trial._replace(is_accepted=trial.is_accepted & ~used.has_refused))
-        return evaluator, state._replace(
-            evidence=evidence, is_searched=evidence.rejections > 0, repair=repair, accept=accept
-        )
+        state = state.after(trial._replace(is_accepted=trial.is_accepted & ~used.has_refused))
+        return evaluator.replace(count=used.count), state._replace(repair=repair, accept=accept)
 
     evaluator = evaluator.replace(count=start.num_rollouts)
     evaluator, searched, is_cut_off = searching.search(search_key, evaluator, algorithm.search, start, may_wait)

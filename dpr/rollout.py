@@ -199,6 +199,18 @@ def ceiling(problem: Problem, point: jax.Array, key: jax.Array) -> jax.Array:
     return jnp.concatenate([traversal(clause, 0, 1) for clause in problem.clauses])
 
 
+def ceiling_after(problem: Problem, trace: Trace, sample: jax.Array) -> jax.Array:
+    """[C] The most that a run can still score, given its signals up to this sample."""
+    whole = monitor(trace.signals, problem.system.dt, Exact(), is_closed=True, ties=True)
+    is_past = jnp.arange(problem.system.horizon + 1) <= sample
+
+    def leaf(predicate: Formula, sign: int) -> jax.Array:
+        return jnp.where(is_past, whole.leaf(predicate, sign), jnp.inf)
+
+    traversal = Traversal(leaf, Exact(), len(is_past), problem.system.dt, is_closed=True)
+    return jnp.concatenate([traversal(clause, 0, 1) for clause in problem.clauses])
+
+
 def _is_finite(tree: PyTree) -> jax.Array:
     result = jnp.array(True)
     for leaf in jax.tree.leaves(tree):

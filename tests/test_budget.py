@@ -13,6 +13,7 @@ from dpr.evaluate import shares
 from tests import toys
 
 KEY = jax.random.key(0)
+FRUGAL = dpr.Config(budget=2000)
 GRID = np.meshgrid(np.linspace(0, 0.5, 99), np.linspace(0, 1.5, 99))
 
 
@@ -91,3 +92,13 @@ def test_a_part_cannot_overspend_under_jit_and_vmap():
 def test_a_search_that_was_refused_is_not_a_clean_one():
     result = dpr.refine(0, *toys.cart(limit=2.0), search=Oversized(), budget=2000)
     assert result.status == "not repaired" and result.num_rollouts <= 2000 and "raise budget" in repr(result)
+
+
+def test_near_misses_do_not_displace_a_known_failure_from_a_small_set_of_cases():
+    problem, policy = toys.cart(limit=1.2)  # only a corner fails
+    evaluator, evidence = dpr.Evaluator.of(problem, policy), dpr.loop.init(KEY, problem, policy, FRUGAL).evidence
+    assert evidence.lowest > 0
+    for points in (np.ones((4, 6)), np.random.default_rng(0).uniform(0, 0.5, (64, 6))):
+        runs = evaluator.run(policy.params, points, np.zeros((len(points), 2), np.uint32))[1]
+        evidence = evidence.including(evaluator, runs)[1]
+        assert evidence.lowest < 0 and (evidence.scores[evidence.cases.is_in_box] < 0).sum() == 1

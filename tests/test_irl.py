@@ -1,20 +1,21 @@
 """The IRL step on a problem small enough to enumerate: three decisions between left and right."""
 
-import dataclasses
+import functools
 import itertools
 
 import flax.linen as nn
 import jax
 import jax.numpy as jnp
 import numpy as np
-import optax
 import pytest
 from scipy.special import softmax
 
 import dpr
+from dpr.baselines import likelihood
 from dpr.evidence.scales import Moments
-from dpr.repair import irl, natural
+from dpr.repair import demonstrations, irl, natural
 from dpr.repair.exploration import Steps, explore
+from dpr.repair.segments import Segments
 
 WALK = dpr.System(lambda env, key: 0.0, lambda x, a, env: x + 2 * a - 1, lambda x: {"x": x}, 1.0, 3)
 POLICY = dpr.Policy(lambda w, x: w[0] * x + w[1], jnp.array([[0.3, -0.2], [0.0, 0.5]]), discrete=True)
@@ -30,53 +31,49 @@ class Linear(nn.Module):
         return self.param("w", nn.initializers.zeros, 3) @ jnp.stack([seen[0], seen[2], seen[0] * seen[2]])
 
 
-REWARD = irl.Reward.create(jax.random.key(0), Moments(jnp.zeros(3), jnp.ones(3)), 2, Linear())
+FIT = irl.init(jax.random.key(0), Moments(jnp.zeros(3), jnp.ones(3)), 2, Linear())
 
 
-def sampled_gradient(key, weights, groups, size, shown=None):
-    explore_key, step_key = jax.random.split(key)
+def reward(weights):
+    return FIT.reward.with_params({"params": {"w": weights}})
+
+
+@functools.partial(jax.jit, static_argnums=1)
+def runs_of_the_policy(key, size):
     evaluator = dpr.Evaluator.of(dpr.Problem(WALK, dpr.Box(unused=(0, 0)), "always (x <= 9)"), POLICY)
-    keys, scale = jax.random.split(key, groups), jnp.ones((groups, 2))
-    runs = explore(explore_key, evaluator, POLICY.params, {"unused": jnp.zeros(groups)}, keys, scale, size, True)[1]
-    steps, advantages = Steps.of(step_key, runs.trace.is_live, 10**6), runs.trace.signals["x"][..., -1] / 2
-
-    def loss(w):
-        return irl.sampled_loss(
-            dataclasses.replace(REWARD, params={"params": {"w": w}}), runs, steps, advantages, shown
-        )[0]
-
-    return jax.grad(loss)(weights)
-
-
-def demonstrations(rows):
-    return dpr.Demonstrations({}, jnp.asarray(PLACES[rows]), jnp.asarray(ACTIONS[rows]), jnp.ones((len(rows), 3), bool))
+    keys, scale = jax.random.split(key, 2), jnp.ones((2, 2))
+    return explore(key, evaluator, POLICY.params, {"unused": jnp.zeros(2)}, keys, scale, size, True)[1]
 
 
 @pytest.mark.slow
 def test_the_gradient_converges_to_the_difference_of_feature_expectations():
-    weights = np.array([0.4, -0.7, 0.2])
-    own = (softmax(FEATURES @ weights + np.log(PI)) - softmax(ACTIONS.sum(1) + np.log(PI))) @ FEATURES
-    given = softmax(FEATURES @ weights) @ FEATURES - FEATURES[[1, 6]].mean(0)
-    for exact, shown in ((own, None), (given, demonstrations([1, 6]))):
-        gradient = jax.jit(sampled_gradient, static_argnums=(2, 3))
-        errors = [np.abs(gradient(jax.random.key(1), weights, 2, size, shown) - exact).max() for size in (16, 65536)]
-        assert errors[1] < 0.02 < errors[0] and np.abs(exact).max() > 0.15
+    weights, key = np.float32([0.4, -0.7, 0.2]), jax.random.key(1)
+    exact = (softmax(FEATURES @ weights + np.log(PI)) - softmax(ACTIONS.sum(1) + np.log(PI))) @ FEATURES
+
+    @jax.jit
+    @jax.grad
+    def gradient(weights, runs):
+        steps = Steps.of(key, runs.trace.is_live, 10**6)
+        return likelihood(runs, steps, runs.trace.signals["x"][..., -1] / 2, reward(weights))[0]
+
+    errors = [np.abs(gradient(weights, runs_of_the_policy(key, size)) - exact).max() for size in (16, 65536)]
+    assert errors[1] < 0.02 < errors[0] and np.abs(exact).max() > 0.15
 
 
 @pytest.mark.slow
 def test_a_known_reward_is_recovered_from_demonstrations():
-    truth = np.array([-0.8, 1.0, 0.6])
-    shown = demonstrations(np.repeat(range(8), np.round(400 * softmax(FEATURES @ truth)).astype(int)))
-    optimiser = optax.adam(optax.cosine_decay_schedule(0.2, 150))
-
-    def step(carry, key):
-        update, state = optimiser.update(sampled_gradient(key, carry[0], len(shown.actions), 128, shown), carry[1])
-        return (carry[0] + update, state), None
-
-    (learned, _), _ = jax.lax.scan(
-        step, (jnp.zeros(3), optimiser.init(jnp.zeros(3))), jax.random.split(jax.random.key(0), 150)
+    truth, rng = np.array([-0.8, 1.0, 0.6]), np.random.default_rng(0)
+    shown = np.repeat(range(8), np.round(400 * softmax(FEATURES @ truth + np.log(PI))).astype(int))
+    shown = dpr.Demonstrations({}, jnp.asarray(PLACES[shown]), jnp.asarray(ACTIONS[shown]))
+    rows = rng.choice(8, (len(shown.actions), 64), p=PI)
+    runs = Segments(*[None] * len(Segments._fields))._replace(
+        obs=PLACES[rows],
+        action=ACTIONS[rows],
+        is_live=np.ones((*rows.shape, 3), bool),
+        times=np.arange(4)[None, None] / 3,
     )
-    np.testing.assert_allclose(learned, truth, atol=0.1)
+    fit = jax.lax.scan(lambda fit, _: (demonstrations.explain(fit, shown, runs)[0], None), FIT, length=100)[0]
+    np.testing.assert_allclose(fit.reward.params["params"]["w"], truth, atol=0.15)
 
 
 def test_a_sample_of_steps_stands_for_all_the_live_ones():

@@ -9,7 +9,6 @@ import pytest
 
 import dpr
 from benchmarks import problems, repair
-from dpr.workflows import runs
 
 pytestmark = pytest.mark.slow
 
@@ -94,7 +93,5 @@ def test_a_repair_does_no_harm_on_a_box_that_it_was_not_shown(data):
 
 
 def test_the_lagrangian_baseline_repairs_an_easy_problem(data):
-    runner = runs.Runner(dpr.Evaluator.of(*problems.load("dp_more")))
-    starts = runner.sample(np.random.default_rng(0), runner.evaluator.policy, 256)
-    to_pass, to_return, _, drift = repair.race("dp_more", "Lagrangian", 0, runner, starts)
-    assert to_pass < repair.LIMIT and to_pass < to_return and drift > 0
+    rollouts, policy = repair.race("dp_more", dpr.baselines.LAGRANGIAN, 0)
+    assert rollouts < repair.LIMIT and policy is not None

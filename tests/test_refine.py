@@ -205,7 +205,9 @@ def test_acceptance_counts_ties_the_return_floor_and_the_step_cap():
         total = runs.total - np.float32(loss) * evidence.reference.scales.total
         trial = _compare(evidence._replace(scores=before), runs._replace(scores=after, total=total))
         search = backtracking._Search(np.int32(0), np.True_, trial)
-        return Backtracking()._judge(backtracking.BacktrackingState(1.0, 0), evidence, search, trial).kept.is_accepted
+        return (
+            Backtracking()._judge(backtracking.BacktrackingState(1.0, 0.0, 0), evidence, search, trial).kept.is_accepted
+        )
 
     assert is_accepted(-tiny, tiny) and not is_accepted(tiny, -tiny) and not is_accepted(-1, -np.inf)
     assert is_accepted(-1, 1, loss=0.3) and not is_accepted(-1, 1, loss=0.34)

@@ -23,7 +23,6 @@ from dpr.problem import Problem
 from dpr.types import Array, Flag, Params
 
 PATIENCE = 3  # rejections in a row after which a line of candidates is given up
-RETURN_TOLERANCE = 0.32  # the default for the most that mean return may fall, over the spread of returns
 
 
 class Trial(NamedTuple):
@@ -80,7 +79,7 @@ class Evidence(NamedTuple):
         >>> import dpr
         >>> evidence = dpr.loop.init(jax.random.key(0), *dpr.tasks.load("cruise")).evidence
         >>> int(evidence.cases.are(dpr.parts.Kind.SAMPLE).sum()), bool(evidence.lowest < 0)
-        (512, True)
+        (64, True)
     """
 
     reference: Reference
@@ -111,7 +110,9 @@ class Evidence(NamedTuple):
 
     def test(self, evaluator: Evaluator, params: Params) -> tuple[Evaluator, Trial]:
         """Run a candidate from every case. No gradient flows through the results."""
-        evaluator, runs = evaluator.run(*compiler.without_gradient((params, self.cases.points, self.cases.keys)))
+        cases = self.cases
+        count = (np.arange(1, len(cases.kinds) + 1) * ~cases.are(Kind.EMPTY)).max()  # the free rows come last
+        evaluator, runs = evaluator.run(*compiler.without_gradient((params, cases.points, cases.keys, count)))
         return evaluator, _compare(self, runs)._replace(params=params)
 
     def untested(self, params: Params) -> Trial:
@@ -138,7 +139,7 @@ class Evidence(NamedTuple):
     def including(self, evaluator: Evaluator, runs: Runs | Scored) -> tuple[Evaluator, "Evidence"]:
         """Add the most varied failures among the incumbent's `runs`, and then its nearest misses.
 
-        They take the place of the retained cases that it passes best.
+        They take the place of the retained cases that it passes best. A near miss never displaces a failure.
         """
         runs, original = _most_varied(evaluator.problem, self.reference.scales.score, Scored.of(runs)), None
         if self.reference.usual is not None:  # how long a run has to last depends on the original policy's
@@ -180,7 +181,9 @@ def _most_varied(problem: Problem, units: jax.Array, runs: Scored) -> Scored:
         (runs.scores < 0).any(1), jnp.minimum(lowest, -1e-30), lowest
     )  # a failing tie may have been divided to 0
     rows = diverse(runs.points * problem.box.is_free[None], lowest, min(NUM_ADDED, len(lowest)))
-    return jax.tree.map(lambda column: column[rows], runs)
+    is_repeat = jnp.tril(rows[:, None] == rows[None], -1).any(1)  # if there are too few distinct runs
+    runs = jax.tree.map(lambda column: column[rows], runs)
+    return runs._replace(scores=jnp.where(is_repeat[:, None], jnp.inf, runs.scores))
 
 
 @compiler.program(is_brief=True)
@@ -195,5 +198,7 @@ def _retain(problem: Problem, evidence: Evidence, runs: Scored, original: Runs |
     slack = jnp.maximum((evidence.scores / evidence.reference.scales.score[None]).min(1), -1e30)
     slack = jnp.where(old.are(Kind.EMPTY), jnp.inf, jnp.where(old.are(Kind.LATEST, Kind.EARLIER), slack, -jnp.inf))
     rows = jax.lax.top_k(slack, len(runs.points))[1]
+    is_needed = (evidence.scores[rows] < 0).any(1) & ~(runs.scores < 0).any(1)
+    rows = jnp.where(is_needed | new.are(Kind.EMPTY), len(slack), rows)
     old = old._replace(kinds=jnp.where(old.are(Kind.LATEST), Kind.EARLIER, old.kinds))
-    return jax.tree.map(lambda x, added: x.at[rows].set(added), (old, evidence.scores), (new, runs.scores))
+    return jax.tree.map(lambda x, added: x.at[rows].set(added, mode="drop"), (old, evidence.scores), (new, runs.scores))

@@ -17,6 +17,7 @@ from dpr.rollout import Decision, Outcome, Trace, judge
 from dpr.types import Array, Observation, Scalar
 
 _WIDENING = 3.0  # the sample around the box reaches up to this many box widths, in all, beyond it
+_LEAST_SPREAD = 1 / 20  # of the mean return; the default tolerance is then 1.6% of it
 _STATES_PER_RUN = 8  # from which the scales and the anchor are taken
 _GOLDEN_RATIO = 0.618034  # its multiples stagger those states evenly from run to run
 
@@ -120,12 +121,15 @@ def _summarise(
         extend(ceilings),
         jax.tree.map(extend, cases.due),
     )
-    reference = Reference(scales, margin * scales.score, extend(outcome.total), anchor, usual, num_choices)
+    margins = margin * scales.score
+    if endings is not None:  # a run that ends at its goal passes it by a fraction of a step, which no policy controls
+        ends_at_goal = (endings.is_at_goal & (endings.length < problem.system.horizon))[:size].any()
+        margins *= ~(ending.goals(problem) & ends_at_goal)
+    reference = Reference(scales, margins, extend(outcome.total), anchor, usual, num_choices)
     return reference, cases, extend(outcome.scores, jnp.inf)
 
 
 def _spread(returns: jax.Array, mask: jax.Array) -> jax.Array:
-    """The standard deviation or, if every return is the same, a twentieth of its size."""
+    """The standard deviation, or a share of the mean's size if that is more: returns may all be nearly the same."""
     first = returns[jnp.argmax(mask)]
-    variance = (returns - first).var(where=mask)
-    return root(jnp.where(variance > 0, variance, jnp.square(first / 20)))
+    return root(jnp.maximum((returns - first).var(where=mask), jnp.square(_LEAST_SPREAD * returns.mean(where=mask))))

@@ -48,15 +48,17 @@ def score_units(scores: jax.Array) -> jax.Array:
     return jnp.where(is_positive.mean(0) > 0.02, median[0], size)
 
 
-def shortfall(scores: Array, targets: Array, units: jax.Array, depths: jax.Array | None = None) -> jax.Array:
-    """How bad one run is: 0 if every clause [C] reaches its target, and above 1 if one with a target fails.
+def shortfall(
+    scores: Array, targets: Array, units: jax.Array, depths: jax.Array | None = None, jump: float = 1.0
+) -> jax.Array:
+    """How bad one run is: 0 if every clause [C] reaches its target, and above `jump` if one with a target fails.
 
     It grows with the logarithm of the gap, so that a wild run does not outweigh all others. `depths` are
     smooth scores by which to measure the gaps: they also tell a long violation from a brief one.
     """
     is_short = scores < targets
     gaps = jnp.where(is_short, targets, 0) - jnp.where(is_short, scores if depths is None else depths, 0)
-    return jnp.log1p(jnp.clip(jnp.minimum(gaps, 1e4 * units) / units, 0)).sum() + (is_short & (scores < 0)).any()
+    return jnp.log1p(jnp.clip(jnp.minimum(gaps, 1e4 * units) / units, 0)).sum() + jump * (is_short & (scores < 0)).any()
 
 
 def flatten(tree: PyTree) -> jax.Array:

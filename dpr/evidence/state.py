@@ -9,10 +9,12 @@ import optax
 
 from dpr.evaluate import compiler
 from dpr.evidence.cases import Cases, Kind
-from dpr.evidence.evidence import PATIENCE, Evidence
+from dpr.evidence.evidence import PATIENCE, Evidence, Trial
 from dpr.evidence.status import Status, decide
 from dpr.types import Array, Flag, Params, PyTree
 
+STALL = 16  # rounds in a row with no progress, after which a refinement stops
+_PROGRESS = 0.01  # the least share of the shortfall that an accepted candidate has to remove, to count as progress
 _FEW_FAILURES = 4  # with no more than this in the fixed sample, the search's estimate ranks two policies better
 
 
@@ -32,6 +34,7 @@ class LoopState(NamedTuple):
     Attributes:
         status: The code of a `dpr.Status`.
         round: The number of rounds that have run.
+        idle_rounds: How many of the latest made no progress.
         num_rollouts: The evaluator's count.
         evidence: The known cases, and the incumbent with its scores on them.
         is_searched: Whether the search of the incumbent has finished.
@@ -46,11 +49,12 @@ class LoopState(NamedTuple):
         >>> import dpr
         >>> state = dpr.loop.init(jax.random.key(0), *dpr.tasks.load("cruise"))
         >>> str(dpr.Status.of(state.status)), int(state.num_rollouts)
-        ('running', 1024)
+        ('running', 128)
     """
 
     status: Array
     round: Array
+    idle_rounds: Array
     num_rollouts: Array
     evidence: Evidence
     is_searched: Array
@@ -67,12 +71,26 @@ class LoopState(NamedTuple):
         running, zero, all_cases = (compiler.constant(n, int) for n in (Status.RUNNING.code, 0, len(evidence.scores)))
         one, below_zero, nan = (compiler.constant(x, float) for x in (1, -1, np.nan))
         best = Best(evidence.params, all_cases, one, zero, below_zero)
-        return cls(running, zero, num_rollouts, evidence, np.array(False), nan, best, evidence.cases, *part_states)
+        return cls(
+            running, zero, zero, num_rollouts, evidence, np.array(False), nan, best, evidence.cases, *part_states
+        )
 
     @property
     def is_running(self) -> Array:
         """Whether the refinement has not ended."""
         return self.status == Status.RUNNING.code
+
+    @property
+    def is_stalled(self) -> Array:
+        """Whether so many rounds have made no progress that more are not worth their rollouts."""
+        return self.idle_rounds >= STALL
+
+    def after(self, trial: Trial) -> "LoopState":
+        """The state once a candidate has been accepted or rejected. One that was not run is taken for progress."""
+        evidence = self.evidence.after(trial)
+        is_idle = (evidence.rejections > 0) | (trial.shortfall_after > (1 - _PROGRESS) * trial.shortfall_before)
+        idle_rounds = (self.idle_rounds + 1) * is_idle
+        return self._replace(evidence=evidence, is_searched=evidence.rejections > 0, idle_rounds=idle_rounds)
 
     def reviewed(self, is_new: Flag, is_last: Flag) -> "LoopState":
         """With the best policy and the status brought up to date. `is_new` if the search has only just finished."""
@@ -93,7 +111,7 @@ def _review(state: LoopState, is_new: jax.Array, is_last: jax.Array) -> tuple[ja
     # A run that is already clean goes on only to widen a margin, and stops when that fails.
     is_clean = (is_new & (lowest > 0)) | ((best.lowest > 0) & (evidence.rejections >= PATIENCE))
     status = decide(best.lowest, best.round > 0, cases.is_violated_at_start)
-    status = jnp.where(is_clean | is_hopeless | is_last, status, Status.RUNNING.code).astype(int)
+    status = jnp.where(is_clean | is_hopeless | state.is_stalled | is_last, status, Status.RUNNING.code).astype(int)
     return status, best, optax.tree.where(state.round == 0, cases, state.first_cases)
 
 

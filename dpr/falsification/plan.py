@@ -143,7 +143,7 @@ class Plan:
 
         def screen(evaluator: Evaluator, state: SearchState) -> tuple[Evaluator, SearchState]:
             limit = room if self.screen_turn else (self.num_screened - spent + self.chunk - 1).clip(max=room)
-            count = spent.clip(min=evaluator.count // 16).clip(2 * self.chunk, None).clip(max=self.screen_batch)
+            count = spent.clip(min=evaluator.count // 16).clip(min=self.chunk).clip(max=self.screen_batch)
             count = count.clip(max=limit).clip(min=self.chunk) // self.chunk * self.chunk
             _, points, keys = _ask(self.screen, self.screen_batch, key, evaluator.count, state.screen)
             evaluator, runs = run(evaluator, points, keys, count)

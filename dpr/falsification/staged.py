@@ -35,7 +35,7 @@ class StagedSearch:
 
     method: Method | str = parts.choice("bayes")
     screen: int | None = parts.size(None, 1, 10**9)
-    guided_steps: int = parts.size(8, 0, 10**5)
+    guided_steps: int = parts.size(32, 0, 10**5)
 
     def __post_init__(self) -> None:
         as_method(self.method)

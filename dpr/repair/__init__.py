@@ -1,5 +1,5 @@
 """Repair steps. Each follows the protocol `dpr.parts.Repair`; `dpr.baselines` has simpler ones."""
 
-from dpr.repair.max_ent import MaxEntRepair
+from dpr.repair.guided import GuidedRepair
 
-__all__ = ["MaxEntRepair"]
+__all__ = ["GuidedRepair"]

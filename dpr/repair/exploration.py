@@ -64,14 +64,6 @@ def log_prob(raw: jax.Array, scale: jax.Array, noisy: jax.Array, categorical: bo
     return -(jnp.square((noisy - raw) / scale) / 2 + jnp.log(math.sqrt(2 * math.pi) * scale)).sum()
 
 
-def entropy(raw: jax.Array, scale: jax.Array, categorical: bool) -> jax.Array:
-    """H(π) at one state."""
-    if categorical:
-        log_pi = jnp.maximum(jax.nn.log_softmax(raw / scale), jnp.finfo(raw.dtype).min)  # a masked logit is -inf
-        return -(jnp.exp(log_pi) * log_pi).sum()
-    return jnp.log(math.sqrt(2 * math.pi * math.e) * scale).sum()
-
-
 def explore(
     key: jax.Array,
     evaluator: Evaluator,
@@ -91,12 +83,12 @@ def explore(
     noise = scale[:, None] * draw(key, (len(scale), evaluator.problem.system.num_decisions, *scale.shape[1:]))
     evaluator, traces = evaluator.simulate(params, envs, keys, noise)
     is_live = traces.is_live & traces.is_finite[:, None]
-    decisions, rewards, noise = jax.vmap(jax.vmap(_zero_unless))(is_live, (traces.decisions, traces.rewards, noise))
+    decisions, rewards, noise = jax.vmap(jax.vmap(zero_unless))(is_live, (traces.decisions, traces.rewards, noise))
     runs = Explored(
         traces._replace(decisions=decisions, rewards=rewards, is_live=is_live), decisions.raw + noise, scale
     )
     return evaluator, jax.tree.map(lambda x: x.reshape(-1, size, *x.shape[1:]), runs)
 
 
-def _zero_unless(is_kept: jax.Array, tree: PyTree) -> PyTree:
+def zero_unless(is_kept: jax.Array, tree: PyTree) -> PyTree:
     return jax.tree.map(lambda x: jnp.where(is_kept, x, jnp.zeros_like(x)), tree)

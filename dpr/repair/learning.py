@@ -14,7 +14,7 @@ from dpr.evidence.scales import is_categorical
 from dpr.repair import policy_step
 from dpr.repair.exploration import Explored, Steps, explore
 from dpr.rollout import first_decision
-from dpr.types import Params, PyTree, Scalar
+from dpr.types import Array, Params, PyTree, Scalar
 
 
 class LearnerState(NamedTuple):
@@ -35,11 +35,12 @@ def step(
     noise: Scalar,
     size: Scalar,
     shape: tuple[int, int],
+    start: tuple[Array, Array] | None = None,
 ) -> tuple[Evaluator, LearnerState, PyTree]:
     """One update on `shape` = (G uniform conditions, S noisy runs from each).
 
     `noise` and `size` are in `unit`s of the raw output. `advantage` maps the runs to their advantages [G, S, N] and to
-    anything else, which is passed on.
+    anything else, which is passed on. With a `start`, a point and a simulator's key, every run is from there.
     """
     box_key, run_key, noise_key, pick_key, state_key, step_key = jax.random.split(key, 6)
     policy, first = evaluator.policy.with_params(state.params), first_decision(evaluator.problem, evaluator.policy)
@@ -47,10 +48,13 @@ def step(
     scale = jnp.broadcast_to(noise * unit, (shape[0], *unit.shape))
     categorical = is_categorical(first.raw, first.action)
     envs, keys = evaluator.problem.box.sample(box_key, shape[0]), jax.random.split(run_key, shape[0])
+    if start is not None:
+        points, keys = (jnp.tile(x, (shape[0], 1)) for x in start)
+        envs = jax.vmap(evaluator.problem.box.env)(points)
     evaluator, runs = explore(noise_key, evaluator, state.params, envs, keys, scale, shape[1], categorical)
     steps = Steps.of(pick_key, runs.trace.is_live)
     advantages, info = advantage(runs)
-    gradient = policy_step.score_gradient(policy, runs, steps, advantages, 0.0)[0]
+    gradient = policy_step.score_gradient(policy, runs, steps, advantages)
     gradient, momentum = policy_step.MOMENTUM.update(gradient, state.momentum)
     params = policy_step.step(step_key, policy, gradient, policy_step.visited(state_key, runs, steps), unit, size)
     return evaluator, LearnerState(params, momentum), info

@@ -15,7 +15,6 @@ from dpr.types import Observation, Params, PyTree
 
 _ITERATIONS = 10  # of conjugate gradients
 _ROUNDING = 1e-8  # of the first squared residual; further iterations would only amplify what is left
-_DAMPING = 1.0  # times the diagonal of the curvature
 _FLOOR = 0.3  # of a layer's mean curvature: a unit that is idle on the sample may not be elsewhere
 _PROBES = 128  # observations from which that diagonal is estimated
 
@@ -36,7 +35,7 @@ def curvature(
     return jax.tree.map(lambda x: root(x + _FLOOR * x.mean()) ** 2, squares)
 
 
-def solve(change: Callable[[Params], jax.Array], diagonal: Params, gradient: Params) -> Params:
+def solve(change: Callable[[Params], jax.Array], diagonal: Params, gradient: Params, damping: float = 1.0) -> Params:
     """(JᵀJ + damping · diagonal)⁻¹ gradient, where the linear map J = `change` takes a step to its effect.
 
     A fixed number of conjugate-gradient iterations keeps the result differentiable as it is computed.
@@ -51,7 +50,7 @@ def solve(change: Callable[[Params], jax.Array], diagonal: Params, gradient: Par
         size = optax.tree.vdot(residual, scaled)
         is_left = size > _ROUNDING
         direction = optax.tree.add_scale(scaled, size / previous, direction)
-        image = optax.tree.add_scale(back(change(direction))[0], _DAMPING, optax.tree.mul(diagonal, direction))
+        image = optax.tree.add_scale(back(change(direction))[0], damping, optax.tree.mul(diagonal, direction))
         length = is_left * size / jnp.where(is_left, optax.tree.vdot(direction, image), 1)
         solution = optax.tree.add_scale(solution, length, direction)
         return (solution, optax.tree.add_scale(residual, -length, image), direction, jnp.where(is_left, size, 1)), None

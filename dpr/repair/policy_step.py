@@ -1,4 +1,4 @@
-"""The entropy-regularised policy step of Eq. 3, shared by repair, training and the baselines."""
+"""The policy step of Eq. 3, shared by repair, training and the baselines."""
 
 import functools
 
@@ -10,7 +10,7 @@ from dpr.evidence.reference import Anchor
 from dpr.evidence.scales import is_categorical, root
 from dpr.policy.policy import Policy
 from dpr.repair import natural
-from dpr.repair.exploration import Explored, Steps, entropy, log_prob
+from dpr.repair.exploration import Explored, Steps, log_prob
 from dpr.types import Observation, Params, Scalar
 
 STATES = 512  # on which a step's size is measured
@@ -31,29 +31,21 @@ def to_go(rewards: jax.Array, discount: Scalar = 1.0) -> jax.Array:
     return jnp.moveaxis(sums[1], 0, -1)
 
 
-def score_gradient(
-    policy: Policy, runs: Explored, steps: Steps, advantages: jax.Array, entropy_weight: Scalar
-) -> tuple[Params, jax.Array]:
-    """The gradient of E[advantage] + λ H(π), in the weights and in the logarithm of the noise's scale.
-
-    The entropy acts on the scale alone. It would otherwise pull a discrete policy's logits together.
-    """
+def score_gradient(policy: Policy, runs: Explored, steps: Steps, advantages: jax.Array) -> Params:
+    """The gradient of E[advantage] in the weights."""
     decisions, shape = runs.trace.decisions, runs.trace.is_live.shape
     categorical = is_categorical(decisions.raw, decisions.action)
     scales = runs.scale.reshape(-1, *runs.scale.shape[2:])[steps.rows // shape[2]]
 
-    def term(params: Params, log_scale: jax.Array, obs: Observation, *arrays: jax.Array) -> jax.Array:
-        recorded, noisy, advantage, scale = arrays
-        raw, scale = policy.with_params(params).split(obs)[0], scale * jnp.exp(log_scale)
-        bonus = entropy_weight * entropy(recorded, scale, categorical)
-        return advantage * log_prob(raw, scale, noisy, categorical) + bonus
+    def term(params: Params, obs: Observation, noisy: jax.Array, advantage: jax.Array, scale: jax.Array) -> jax.Array:
+        return advantage * log_prob(policy.with_params(params).split(obs)[0], scale, noisy, categorical)
 
-    def objective(params: Params, log_scale: jax.Array) -> jax.Array:
-        taken = steps.take((decisions.obs, decisions.raw, runs.noisy, advantages))
-        terms = jax.vmap(functools.partial(term, params, log_scale))(*taken, scales)
+    def objective(params: Params) -> jax.Array:
+        obs, noisy, taken = steps.take((decisions.obs, runs.noisy, advantages))
+        terms = jax.vmap(functools.partial(term, params))(obs, noisy, taken, scales)
         return (terms * steps.weights).sum() / jnp.maximum(steps.weights.sum(), 1)
 
-    return jax.grad(objective, (0, 1))(policy.params, jnp.zeros(()))
+    return jax.grad(objective)(policy.params)
 
 
 def visited(key: jax.Array, runs: Explored, steps: Steps) -> Observation:
@@ -71,12 +63,14 @@ def step(
     size: Scalar,
     anchor: Anchor | None = None,
     pull: Scalar = 0.0,
+    damping: float = 1.0,
 ) -> Params:
     """New weights, which move the raw outputs at `observations` by `size` units RMS along the natural gradient.
 
     With an anchor, the step avoids changing the outputs there, and takes back the share `pull` of their drift.
     """
-    weights = jnp.ones(STATES)
+    count = len(jax.tree.leaves(observations)[0])
+    weights = jnp.ones(count)
     if anchor is not None:
         observations = jax.tree.map(lambda *parts: jnp.concatenate(parts), observations, anchor.obs)
         weights = jnp.concatenate([weights, anchor.weight * (pull > 0)])
@@ -86,18 +80,18 @@ def step(
 
     def outputs(params: Params) -> jax.Array:
         values = jax.vmap(output, (None, 0))(params, observations).reshape(len(weights), -1)
-        return values * weights[:, None] / (STATES * values.shape[1]) ** 0.5
+        return values * weights[:, None] / (count * values.shape[1]) ** 0.5
 
     now, change = jax.linearize(outputs, policy.params)
     diagonal = natural.curvature(key, output, policy.params, observations)
     gradient = optax.tree.scale(1 / root(optax.tree.vdot(gradient, optax.tree.div(gradient, diagonal))), gradient)
     if anchor is None:
-        direction, back = natural.solve(change, diagonal, gradient), optax.tree.zeros_like(gradient)
+        direction, back = natural.solve(change, diagonal, gradient, damping), optax.tree.zeros_like(gradient)
     else:
         before = (anchor.raw / unit[None]).reshape(len(anchor.raw), -1) * anchor.weight[:, None]
-        drift = now.at[:STATES].set(0).at[STATES:].add(-before / (STATES * now.shape[1]) ** 0.5)
+        drift = now.at[:count].set(0).at[count:].add(-before / (count * now.shape[1]) ** 0.5)
         both = jax.tree.map(lambda *xs: jnp.stack(xs), gradient, jax.linear_transpose(change, gradient)(drift)[0])
-        both = jax.vmap(lambda g: natural.solve(change, diagonal, g))(both)
+        both = jax.vmap(lambda g: natural.solve(change, diagonal, g, damping))(both)
         direction, back = (jax.tree.map(lambda x, i=i: x[i], both) for i in range(2))
     length = size / root(jnp.square(change(direction)).sum())
     update = optax.tree.add_scale(optax.tree.scale(length, direction), -pull, back)

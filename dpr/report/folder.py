@@ -1,4 +1,5 @@
-"""Run folders: policy.onnx, report.json and report.html, with original.onnx and cells.npz where they apply."""
+"""Run folders: policy.onnx, report.json and report.html, with original.onnx, reward.npz and cells.npz where they
+apply."""
 
 import contextlib
 import dataclasses
@@ -9,6 +10,7 @@ import zipfile
 from collections.abc import Iterator
 from pathlib import Path
 
+import flax.linen as nn
 import jax
 import numpy as np
 
@@ -17,7 +19,8 @@ from dpr.evaluate import identity
 from dpr.policy import brax_checkpoint
 from dpr.policy.files import load_policy, save_policy
 from dpr.policy.policy import Policy
-from dpr.report import origin, record
+from dpr.repair.irl import Reward
+from dpr.report import origin, record, reward_file
 from dpr.types import Json, PathLike
 from dpr.verification.cells import Cells
 from dpr.workflows import checkpoint
@@ -28,6 +31,7 @@ from dpr.workflows.runs import Counterexample
 CHECKPOINT = "checkpoint"
 _DRAFT = ".dpr-draft"  # a run is written here in full, and then moved up
 _REPORT = "report.json"
+_REWARD = "reward.npz"
 _POLICIES = ("policy.onnx", "original.onnx")
 
 
@@ -75,7 +79,7 @@ def save_run(result: record.Result, folder: PathLike, **notes: object) -> Path:
     Args:
         result: The result.
         folder: A new or empty folder. It may hold the run's own `checkpoint` folder.
-        **notes: objectthing to note in the report, such as `seed`.
+        **notes: Anything to note in the report, such as `seed`.
 
     Returns:
         The folder's path.
@@ -115,6 +119,8 @@ def _write(result: record.Result, folder: Path, notes: Json) -> None:
         save_policy(policy, folder / "policy.onnx")
     if isinstance(result, Refinement):
         save_policy(result.original, folder / "original.onnx")
+        if result.learned is not None:
+            reward_file.save(result.learned, folder / _REWARD)
         if isinstance(result.policy.apply.func, brax_checkpoint.Network):
             save_policy(result.policy, folder / "brax")
     verdict = (
@@ -137,6 +143,7 @@ class Run:
     counterexamples: list[tuple[Policy | None, Counterexample]]  # each with the policy that it breaks
     cells: Cells | None  # proved and undecided, for `verify(..., cells=)`
     unconfirmed: list[tuple[Policy | None, Counterexample]]  # runs that failed in a batch, but not alone
+    reward: Reward | None  # that a repair learned
 
 
 def read_report(folder: Path) -> Json:
@@ -150,14 +157,15 @@ def read_report(folder: Path) -> Json:
     return report
 
 
-def load_run(folder: PathLike) -> Run:
+def load_run(folder: PathLike, reward_model: nn.Module | None = None) -> Run:
     """Read a run folder of any format. A warning names a policy that is no longer the one that was judged.
 
     Args:
         folder: A folder that `save_run` or the command line wrote.
+        reward_model: The repair's setting of that name, if it had one. Its reward cannot be read without it.
 
     Returns:
-        The `report`, the `policy`, the `counterexamples` and the `cells` of a proof.
+        The `report`, the `policy`, the `counterexamples`, the `cells` of a proof and the learned `reward`.
 
     Example:
         >>> import dpr, tempfile
@@ -185,8 +193,9 @@ def load_run(folder: PathLike) -> Run:
         if report.get("verdict"):
             with open(folder / "cells.npz", "rb") as stream, np.load(stream, allow_pickle=False) as saved:
                 cells = Cells(*np.concatenate([saved["proved"], saved["undecided"]], 1))
+        reward = reward_file.load(folder / _REWARD, reward_model) if (folder / _REWARD).exists() else None
     count = len(report["counterexamples"])
-    return Run(report, policies.get("policy.onnx"), examples[:count], cells, examples[count:])
+    return Run(report, policies.get("policy.onnx"), examples[:count], cells, examples[count:], reward)
 
 
 @contextlib.contextmanager

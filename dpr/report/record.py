@@ -46,6 +46,7 @@ def record(result: Result, origin: Json) -> Json:
             "counterexamples": _examples(result.counterexamples, "original.onnx") + _examples(result.remaining),
             "harm": dataclasses.asdict(result.harm),
             "unresolved": [dataclasses.asdict(part) for part in result.unresolved],
+            "beyond_saving": result.beyond_saving and dataclasses.asdict(result.beyond_saving),
             "notes": result.notes,
             "history": result.history,
             "config": _settings(result.config),

@@ -8,13 +8,13 @@ from typing import NamedTuple
 import jax
 import numpy as np
 
-from dpr.evaluate import threads
+from dpr.evaluate import shares, threads
 from dpr.evidence import status
 from dpr.evidence.cases import Cases, Kind
 from dpr.evidence.state import LoopState
 from dpr.evidence.status import Status
 from dpr.policy.policy import Policy
-from dpr.workflows import harm, host
+from dpr.workflows import harm, host, rescue
 from dpr.workflows.runs import MAX_EXAMPLES, Replays, Runner, Runs
 
 
@@ -32,6 +32,7 @@ class Details(NamedTuple):
     harm: harm.Harm
     counterexamples: Replays  # of the original
     remaining: Replays  # of the chosen policy
+    beyond_saving: rescue.BeyondSaving | None
 
 
 def default_samples(runner: Runner) -> int:
@@ -51,7 +52,7 @@ def choose(rng: np.random.Generator, runner: Runner, state: LoopState, samples: 
     best = original.with_params(jax.device_put(state.best.params))
     if Status.of(state.status).is_clean:
         return best
-    counts = harm.Counts.of(*harm.paired(rng, runner, best, runner.affordable(samples, 1 / 8)))
+    counts = harm.Counts.of(*harm.paired(rng, runner, best, runner.affordable(samples, shares.CHOICE)))
     return original if counts.after > counts.before else best
 
 
@@ -60,8 +61,8 @@ def assess(
 ) -> Assessment:
     """Measure the chosen policy on fresh samples. They choose nothing, but they can take back a clean status."""
     original, cases = runner.evaluator.policy, state.evidence.cases
-    fresh = harm.Comparison.of(host.generator(key, "harm"), runner, chosen, runner.affordable(samples, 0.3))
-    seen = threads.concatenate([*filter(None, [_known(runner, chosen, cases, 1 / 4), fresh.after, others])])
+    fresh = harm.Comparison.of(host.generator(key, "harm"), runner, chosen, runner.affordable(samples, shares.FRESH))
+    seen = threads.concatenate([*filter(None, [_known(runner, chosen, cases, shares.KNOWN), fresh.after, others])])
     is_evasive = fresh.episodes is not None and fresh.episodes.is_evasive
     lowest = np.min([state.best.lowest, seen.scores.min(), -1 if is_evasive else np.inf])
     code = status.decide(lowest, np.array(chosen is not original), cases.is_violated_at_start)
@@ -69,12 +70,15 @@ def assess(
 
 
 def details(key: jax.Array, runner: Runner, state: LoopState, chosen: Policy, assessment: Assessment) -> Details:
-    """Measure the harm on a wider box too, and replay the counterexamples of both policies."""
-    original = runner.evaluator.policy
+    """Measure the harm on a wider box too, replay the counterexamples of both policies, and try to save the rest."""
+    original, lost = runner.evaluator.policy, None
+    if assessment.status in (Status.IMPROVED, Status.NOT_REPAIRED):
+        failures = state.evidence.reference.scales, assessment.fresh.after, assessment.seen
+        lost = rescue.beyond_saving(host.generator(key, "rescue"), runner, chosen, *failures)
     measured = harm.measure(host.generator(key, "wider"), runner, chosen, assessment.fresh)
     remaining = runner.replays(chosen, assessment.seen, min(MAX_EXAMPLES, (runner.room + 2) // 3))
-    seen = [*filter(None, [_known(runner, original, state.first_cases, 1 / 2), assessment.fresh.before])]
-    return Details(measured, runner.replays(original, threads.concatenate(seen)), remaining)
+    seen = [*filter(None, [_known(runner, original, state.first_cases, shares.ORIGINAL), assessment.fresh.before])]
+    return Details(measured, runner.replays(original, threads.concatenate(seen)), remaining, lost)
 
 
 def _known(runner: Runner, policy: Policy, cases: Cases, share: float) -> Runs | None:

@@ -13,7 +13,6 @@ from dpr.evaluate.evaluator import Evaluator
 from dpr.evaluate.snapshot import PolicyLike, first_outcome
 from dpr.problem import Problem
 from dpr.repair.demonstrations import Demonstrations
-from dpr.repair.max_ent import default_groups
 from dpr.rollout import first_decision
 from dpr.types import Array
 
@@ -54,7 +53,7 @@ def fitted(evaluator: Evaluator, algorithm: Composition) -> tuple[Evaluator, Com
     """The evaluator with the algorithm's chunk, mesh and budget, and the algorithm if it suits the problem."""
     evaluator = algorithm.fit(evaluator)
     problem, policy, settings = evaluator.problem, evaluator.policy, algorithm.settings
-    explored = (settings.get("groups") or default_groups(evaluator.cost)) * settings.get("group_size", 1)
+    explored = (settings.get("groups") or 1) * (settings.get("group_size", 0) + 1)
     at_once = max(evaluator.chunk, explored)
     if (needed := at_once * evaluator.cost.size) > MAX_TRACE_BYTES:
         raise InputError(

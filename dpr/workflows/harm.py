@@ -173,7 +173,7 @@ def measure(rng: np.random.Generator, runner: Runner, new: Policy, inside: Compa
             returns = [Estimate.of(values) for values in (before.total, after.total, after.total - before.total)]
     return Harm(
         counts,
-        Counts.of(*paired(rng, runner, new, runner.affordable(max(count // 4, 1), 1 / 4), problem=wide)),
+        Counts.of(*paired(rng, runner, new, runner.affordable(max(count // 4, 1), shares.WIDER), problem=wide)),
         failure_bound(counts.after, count),
         runs.shown(before.score.min()),
         runs.shown(after.score.min()),

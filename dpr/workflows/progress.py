@@ -101,6 +101,7 @@ class Progress:
         evaluator, evidence = state.evidence.including(self.evaluator.replace(count=state.num_rollouts), lowest)
         self.state = state._replace(
             status=compiler.constant(Status.RUNNING.code, int),
+            idle_rounds=0 * state.idle_rounds,
             num_rollouts=evaluator.count,
             evidence=evidence,
             best=state.best._replace(lowest=np.minimum(state.best.lowest, seen.score.min())),
@@ -154,5 +155,5 @@ class Progress:
             round=compiler.constant(self.inherited, int),
             num_rollouts=evaluator.count,
             first_cases=first_cases,
-            repair=salvage.with_reward(state.repair, remains.reward),
+            repair=salvage.with_reward(state.repair, remains),
         )

@@ -15,6 +15,7 @@ from dpr.evaluate.evaluator import Evaluator
 from dpr.evaluate.single import as_key
 from dpr.evaluate.snapshot import PolicyLike, as_policy, thawed
 from dpr.evidence.cases import Kind
+from dpr.evidence.state import STALL
 from dpr.evidence.status import Status
 from dpr.falsification import StagedSearch
 from dpr.garbage import seldom_collected
@@ -144,15 +145,16 @@ def _result(
         remaining=details.remaining.confirmed,
         unconfirmed=details.remaining.unconfirmed,
         unresolved=unresolved(problem, assessment.seen),
+        beyond_saving=details.beyond_saving,
         notes=tuple(_notes(run, assessment.status, details)),
         verdict=verdict,
-        learned=algorithm.repair.reward(state.repair) if hasattr(algorithm.repair, "reward") else None,
         num_rollouts=int(state.num_rollouts) + runner.count,
         first_return=float(state.evidence.reference.returns[state.evidence.cases.are(Kind.SAMPLE)].mean()),
         original=runner.evaluator.policy,
         problem=problem,
         config=algorithm,
         weights=rounds.params,
+        repair_state=state.repair,
     )
 
 
@@ -165,8 +167,10 @@ def _notes(run: Progress, status: Status, details: assess.Details) -> list[str]:
         notes.append("Some runs reach NaN or infinity: check the policy's weights, the time step and the box.")
     if not status.is_clean and hasattr(run.algorithm.accept, "notes"):
         notes += run.algorithm.accept.notes(run.state.accept)
+    if details.beyond_saving is not None:
+        notes.append(str(details.beyond_saving))
     if status in (Status.IMPROVED, Status.NOT_REPAIRED):
-        notes += _limits_reached(run)
+        notes += _limits_reached(run, is_explained=bool(notes))
     if (counts := details.harm.box).has_moved:
         notes.append(
             f"The failures have moved: {counts.newly_broken:,} of the {counts.after:,} fresh runs that fail were safe "
@@ -185,8 +189,14 @@ def _notes(run: Progress, status: Status, details: assess.Details) -> list[str]:
     return notes
 
 
-def _limits_reached(run: Progress) -> list[str]:
+def _limits_reached(run: Progress, is_explained: bool) -> list[str]:
+    """Why the loop stopped, unless it stalled and another note says why."""
     rounds, budget = run.algorithm.rounds, run.algorithm.budget
+    if Status.of(run.state.status).is_clean:
+        return ["The last search missed failures that the report found; raise screen, or budget if there is one."]
+    if run.state.is_stalled:
+        advice = "larger updates, such as groups=32 and sample=512, may let it go on"
+        return [] if is_explained else [f"The repair stopped after {STALL} rounds with no progress; {advice}."]
     if run.state.round >= rounds:
         return [f"The repair used all of its {rounds:,} round(s); raise rounds to let it go on."]
     if run.evaluator.limit is not None:

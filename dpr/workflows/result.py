@@ -1,18 +1,21 @@
 """What `refine` returns."""
 
 import dataclasses
+import functools
 
 import jax
 import numpy as np
 
 from dpr.composition import Composition
 from dpr.errors import InputError
+from dpr.evaluate import identity
 from dpr.evidence.status import Status
 from dpr.policy.policy import Policy
 from dpr.problem import Problem
 from dpr.repair.irl import Reward
-from dpr.types import Params
+from dpr.types import Params, PyTree
 from dpr.workflows.harm import Harm
+from dpr.workflows.rescue import BeyondSaving, region
 from dpr.workflows.runs import Counterexample, Runs
 from dpr.workflows.verify import Verdict
 
@@ -30,12 +33,8 @@ class Unresolved:
 
 
 def unresolved(problem: Problem, seen: Runs) -> tuple[Unresolved, ...]:
-    found = []
-    for clause, scores in zip(problem.clauses, seen.scores.T, strict=True):
-        if len(values := seen.values[scores < 0]):
-            sides = zip(problem.box.labels, values.min(0), values.max(0), problem.box.is_free, strict=True)
-            found.append(Unresolved(str(clause), {name: (float(a), float(b)) for name, a, b, free in sides if free}))
-    return tuple(found)
+    failing = ((clause, seen.values[scores < 0]) for clause, scores in zip(problem.clauses, seen.scores.T, strict=True))
+    return tuple(Unresolved(str(clause), region(problem, values)) for clause, values in failing if len(values))
 
 
 @dataclasses.dataclass(frozen=True, repr=False)
@@ -50,16 +49,25 @@ class Refinement:
     remaining: tuple[Counterexample, ...]  # of `policy`
     unconfirmed: tuple[Counterexample, ...]  # runs of `policy` that failed in a batch, but passed when replayed alone
     unresolved: tuple[Unresolved, ...]
+    beyond_saving: BeyondSaving | None  # failing starts for which no safe actions were found
     notes: tuple[str, ...]  # what stood in the way, and what to try
     verdict: Verdict | None  # with `prove=True`
-    learned: Reward | None  # the learned reward, if one was learned
     num_rollouts: int  # every one of the call; the history has the loop's own
     first_return: float  # the original's mean on the fixed sample, to compare with the history's
     original: Policy
     problem: Problem
     config: Composition  # the parts and the settings that ran
     weights: Params  # [rounds, ...] of each round's policy
+    repair_state: PyTree  # the repair part's, at the end
     judged: "Refinement | None" = None  # the same with the problem and the policies frozen as they were judged
+
+    @functools.cached_property
+    def learned(self) -> Reward | None:
+        """The learned reward, if one was learned. It is fitted to the repair's runs when it is first asked for."""
+        if self.judged is not None:
+            return self.judged.learned
+        with jax.enable_x64(identity.is_x64(self.problem)):
+            return self.config.repair.reward(self.repair_state) if hasattr(self.config.repair, "reward") else None
 
     @property
     def reward(self) -> Reward:

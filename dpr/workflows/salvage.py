@@ -14,7 +14,7 @@ from dpr.evidence.cases import NUM_RETAINED
 from dpr.evidence.state import Round
 from dpr.policy.policy import Policy
 from dpr.problem import Problem
-from dpr.repair.max_ent import MaxEntState
+from dpr.repair.guided import GuidedState
 from dpr.types import Params, PyTree
 from dpr.workflows.checkpoint import Saved
 
@@ -26,6 +26,7 @@ class Remains(NamedTuple):
     first: tuple[np.ndarray, np.ndarray]  # and of those after the first search
     rounds: Round
     reward: list[np.ndarray]  # the leaves of the learned reward and of its optimiser
+    archive: list[np.ndarray]  # and of the runs from which a reward is learned
 
 
 def read(saved: Saved, problem: Problem, policy: Policy) -> Remains:
@@ -70,19 +71,25 @@ def read(saved: Saved, problem: Problem, policy: Policy) -> Remains:
         cases=retained("state.evidence.cases"),
         first=retained("state.first_cases"),
         rounds=Round(**columns, params=weights(iterates, columns["is_run"].shape)),
-        reward=group("state.repair.reward.", "state.repair.reward_fit."),
+        reward=group("state.repair.reward."),
+        archive=group("state.repair.archive."),
     )
 
 
-def with_reward(state: PyTree, stored: list[np.ndarray]) -> PyTree:
-    """A repair's state with the stored learned reward, unless that is of another model or another kind of repair."""
-    if not isinstance(state, MaxEntState):
+def with_reward(state: PyTree, remains: Remains) -> PyTree:
+    """A repair's state with what the stored one had learned, unless that is of another model or kind of repair."""
+    if not isinstance(state, GuidedState):
         return state
-    leaves, structure = jax.tree.flatten((state.reward, state.reward_fit))
-    if [x.shape for x in leaves] != [x.shape for x in stored]:
-        return state
-    reward, fit = jax.tree.unflatten(structure, [x.astype(like.dtype) for x, like in zip(stored, leaves, strict=True)])
-    return state._replace(reward=reward, reward_fit=fit)
+
+    def restored(tree: PyTree, stored: list[np.ndarray]) -> PyTree:
+        leaves, structure = jax.tree.flatten(tree)
+        if [x.shape for x in leaves] != [x.shape for x in stored]:
+            return tree
+        return jax.tree.unflatten(structure, [x.astype(like.dtype) for x, like in zip(stored, leaves, strict=True)])
+
+    return state._replace(
+        reward=restored(state.reward, remains.reward), archive=restored(state.archive, remains.archive)
+    )
 
 
 def _match(originals: list[np.ndarray], stored: list[np.ndarray]) -> list[int | None] | None:
