@@ -39,7 +39,7 @@ if __name__ == "__main__":
         before = failures(problem, policy)
         for seed in range(int(os.environ.get("SEEDS", 3))):
             result = dpr.refine(seed, *problems.load(source), budget=2000)
-            after = failures(problem, transferred(seed, result.reward, problem, policy, updates=40))
+            after = failures(problem, transferred(seed, result.reward, problem, policy, updates=20))
             print(f"from {source} to {target}, seed {seed}: {before:,} failures, then {after:,}", flush=True)
             if sys.argv[1:]:
                 dpr.plot.danger(result).figure.savefig(f"{sys.argv[1]}/{source}-{seed}.png")

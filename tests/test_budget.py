@@ -95,7 +95,7 @@ def test_a_search_that_was_refused_is_not_a_clean_one():
 
 
 def test_near_misses_do_not_displace_a_known_failure_from_a_small_set_of_cases():
-    problem, policy = toys.cart(limit=1.2)  # only a corner fails
+    problem, policy = toys.cart(limit=1.17)  # only a corner fails
     evaluator, evidence = dpr.Evaluator.of(problem, policy), dpr.loop.init(KEY, problem, policy, FRUGAL).evidence
     assert evidence.lowest > 0
     for points in (np.ones((4, 6)), np.random.default_rng(0).uniform(0, 0.5, (64, 6))):

@@ -36,7 +36,7 @@ def test_plain_refine_repairs_and_proves_cruise(first_run):
         "observation",
     }
     page = (folder / "report.html").read_text()
-    assert page.count("data:image/png") == 7 and not re.search(r"(src|href)=\"(?!data:)", page)
+    assert page.count("data:image/png") == 8 and not re.search(r"(src|href)=\"(?!data:)", page)
 
 
 @pytest.mark.slow

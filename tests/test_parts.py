@@ -44,7 +44,8 @@ def test_the_manuals_parts_repair_under_jit_and_vmap():
         best = policy.with_params(jax.tree.map(lambda x, row=row: x[row], states.best.params))
         assert dpr.Status.of(states.status[row]) == "repaired" and toys.cart_peak(best, *GRID).max() <= 1
         searches, repairs = history.is_accepted[row].sum() + 1, states.round[row] - 1
-        assert states.num_rollouts[row] == 256 + 2048 * searches + (16 * 256 + 512) * repairs
+        trials = 64 * np.ceil((256 + np.minimum(32 * (1 + np.cumsum([0, *history.is_accepted[row]])), 128)) / 64)
+        assert states.num_rollouts[row] == 256 + 2048 * searches + 16 * 256 * repairs + trials[:repairs].sum()
         assert states.accept[row] == repairs + 1 - searches
 
 

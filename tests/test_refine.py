@@ -246,3 +246,14 @@ def test_a_clean_result_stays_clean_when_a_wider_margin_cannot_be_had():
         evaluator.run(state.best.params, state.evidence.cases.points[:4], state.evidence.cases.keys[:4])[1]
     )
     assert run.state.is_running and dpr.Status.of(run.finish(False).status) == "already safe" and run.state.round == 5
+
+
+@pytest.mark.slow
+def test_the_learned_danger_is_where_the_wall_is_and_is_saved(result, tmp_path, no_pictures):
+    reward = dpr.load_run(dpr.save_run(result, tmp_path / "run")).reward
+    fast, slow, brake = jnp.array([0.6, 1.3]), jnp.array([0.2, 0.3]), jnp.array([-3.0])
+    assert reward.danger(fast) == result.reward.danger(fast) > reward.danger(slow) + 0.3
+    assert reward(fast, brake, 0.1) == result.reward(fast, brake, 0.1) > reward(fast, 0 * brake, 0.1)
+    (dots,) = dpr.plot.danger(result, 0, 1).collections
+    reach = dots.get_offsets() @ [1, 0.5]  # about how far the cart will go
+    assert np.corrcoef(reach, dots.get_array())[0, 1] > 0.5

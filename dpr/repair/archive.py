@@ -18,6 +18,7 @@ from dpr.repair.segments import Segments, blank
 from dpr.types import Params
 
 _SIZE = 128  # runs that are safe, and as many that fail
+_NUM_VISITED = 2048  # states that a reward keeps, to show where it is known
 _SWEEPS, _STEPS = 24, 48  # of TD(λ): the targets are renewed in each sweep
 _REGRESSION_STEPS, _REGRESSION_BATCH, _REGRESSION_RATE = 512, 256, 0.02
 
@@ -55,7 +56,9 @@ def reward(archive: Archive, first: irl.Reward, is_explained: bool) -> irl.Rewar
     fit = potential.init(key, runs.features.shape[-1], None if first.model == irl.DEFAULT_MODEL else first.model)
     keys = jax.random.split(key, _SWEEPS)
     learned = jax.lax.scan(lambda fit, key: (potential.improve(key, fit, runs, _STEPS), None), fit, keys)[0].potential
-    first = dataclasses.replace(first, potential=learned)
+    visited = jnp.concatenate([runs.features, runs.times[:, :-1, None]], 2).reshape(runs.is_open.size, -1)
+    visited = visited[potential.draw(key, runs.is_open.ravel(), (_NUM_VISITED,))]
+    first = dataclasses.replace(first, potential=learned, visited=visited)
     if is_explained:
         return first
     targets = potential.rewards(runs, learned.along(runs))

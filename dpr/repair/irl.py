@@ -14,7 +14,7 @@ from dpr.errors import InputError
 from dpr.evidence.scales import Moments, features, flatten
 from dpr.policy.networks import MLP
 from dpr.repair.potential import Potential
-from dpr.types import Observation, Params, Scalar
+from dpr.types import Array, Observation, Params, Scalar
 
 DEFAULT_MODEL = MLP((32, 1), nn.relu)
 _OPTIMISER = optax.chain(optax.zero_nans(), optax.adam(0.02, b1=0.5, eps_root=1e-16))
@@ -31,14 +31,15 @@ class Reward:
     model: nn.Module = dataclasses.field(metadata={"static": True})
     num_choices: int = dataclasses.field(metadata={"static": True})  # 0 for a continuous action
     potential: Potential | None = None  # of the observation alone
+    visited: Array | None = None  # [M, F + 1] flat observations, each with its time, from which that was learned
 
     def __call__(self, obs: Observation, action: jax.Array, time: Scalar) -> jax.Array:
         return self.of_standardised(self.inputs.standardise(features(obs, action, self.num_choices)), time)
 
     def danger(self, obs: Observation, time: Scalar = 0.0) -> jax.Array:
-        """The discounted shortfall that a run is expected to end with: near 0 where it is safe, and 1 or more where it
-        is about to fail."""
-        return -self.require_potential()(flatten(obs), time)
+        """The discounted shortfall that a run is expected to end with: near 0 where it is safe, and nearer 1 or above
+        where it is about to fail."""
+        return jnp.maximum(-self.require_potential()(flatten(obs), time), 0)
 
     def require_potential(self) -> Potential:
         if self.potential is None:

@@ -9,7 +9,6 @@ import jax
 import jax.numpy as jnp
 
 from dpr.evidence.evidence import Trial
-from dpr.evidence.scales import root
 from dpr.repair import potential
 from dpr.repair.segments import Segments
 from dpr.types import Array
@@ -20,6 +19,7 @@ _MORE_TRUST, _LESS_TRUST = 1.4, 0.6  # factors after an accepted candidate, and 
 _RARE = 0.04  # a lower failure rate counts as this one, since the fixed sample cannot tell them apart
 _MOST_STEP = 3.0
 _STEP_RATE = 0.3  # about the most that the logarithm of the step changes in an update
+_ROUNDING = 1e-3  # slopes this small are no evidence: before a round's first step they are rounding errors
 _DOUBT = 0.2  # the agreement that it takes to keep the step as it is, so that mere noise shrinks it
 _NOISE_RATE, _MOST_LOG_NOISE = 0.25, 1.0  # of the logarithm of the noise: its change in an update, and in all
 _UNFELT, _FELT = 0.02, 0.1  # the spread of a group's costs, over their mean, at which the gain rises and falls
@@ -82,7 +82,7 @@ def after_update(pace: Pace, runs: Segments, slopes: jax.Array, noise_slope: jax
     `slopes` are independent terms that sum to the objective's slope along the last step. While they agree that it
     still rises, the step grows. `noise_slope` is its slope in the logarithm of the noise.
     """
-    agreement = jnp.tanh(slopes.sum() / root(jnp.square(slopes).sum()))
+    agreement = jnp.tanh(slopes.sum() / jnp.sqrt(jnp.square(slopes).sum() + _ROUNDING**2))
     costs = jax.lax.stop_gradient(jax.vmap(potential.discounted_cost)(runs))
     felt = (costs.std(1) / (costs.mean(1) + 1e-9)).max()
     is_numb = runs.is_failing.all(1).any() & (felt < _UNFELT)

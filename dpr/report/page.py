@@ -49,7 +49,7 @@ def _pictures(result: Result) -> Iterator[tuple[str, Callable[..., object]]]:
         yield "The worst counterexample", bind(plot.signals, problem, examples[0], first, second)
     if second and isinstance(result, Refinement) and result.learned is not None:
         if result.learned.potential is not None:
-            yield "Where the repair learned that the danger is", bind(plot.danger, result)
+            yield "The learned danger, in states that the repair visited", bind(plot.danger, result)
         yield "The learned reward", bind(plot.reward, result)
     if verdict is not None and verdict.proof.run_seconds:
         yield "The prover's cells, projected", bind(plot.cells, verdict)

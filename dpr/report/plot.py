@@ -27,7 +27,7 @@ from dpr.workflows.runs import Counterexample
 from dpr.workflows.verify import Verdict
 
 RED, BLUE, GREY, AMBER = "#b2182b", "#2166ac", "#666666", "#f1b44c"
-_DANGER_REACH = 2.5  # standard deviations of the observations that a repair saw; beyond them it learned little
+_NUM_QUANTILES = 8
 
 
 def history(result: Refinement, quantity: str = "robustness", ax: Axes | None = None) -> Axes:
@@ -201,17 +201,14 @@ def posterior(found: Falsification, x: str | None = None, y: str | None = None, 
     return ax
 
 
-def danger(
-    result: Refinement, x: int | None = None, y: int | None = None, time: float = 0.25, ax: Axes | None = None
-) -> Axes:
-    """The learned danger over two entries of the observation, with the others at their means.
+def danger(result: Refinement, x: int | None = None, y: int | None = None, ax: Axes | None = None) -> Axes:
+    """The learned danger in states that the repair's runs visited, over two entries of the observation.
 
     Args:
         result: What `dpr.refine` returned.
-        x: The entry of the flat observation along the horizontal axis. By default the two are those along which the
-            danger changes most.
+        x: The entry of the flat observation along the horizontal axis. By default the two are those that tell most
+            about the danger.
         y: That along the vertical axis. If the observation is one number, that axis is the time.
-        time: The share of the horizon gone by.
         ax: The axes to draw on. By default there is a new figure.
 
     Returns:
@@ -223,20 +220,16 @@ def danger(
         >>> danger(result, 0, 1).get_xlabel()
         'observation[0]'
     """
-    learned, ax = result.reward.require_potential(), _axes(ax)
-    size = len(learned.inputs.mean)
-    mean, spread = np.array([*learned.inputs.mean, time]), np.array([*learned.inputs.spread, 0])
-    low, high = mean - _DANGER_REACH * spread, mean + _DANGER_REACH * spread
-    low[size], high[size] = 0, 1
-    dangers = jax.jit(jax.vmap(jax.vmap(lambda seen: -learned(seen[:-1], seen[-1]))))
-    lines = np.where(np.eye(size + 1, dtype=bool)[:size, None], np.linspace(low, high, 16)[None], mean)
-    ranked = [*(index for index in np.argsort(-np.ptp(dangers(lines), axis=1)) if index not in (x, y)), size]
-    plane = [ranked.pop(0) if index is None else index for index in (x, y)]
-    if not all(0 <= index < size for index in (x, y) if index is not None) or plane[0] == plane[1]:
+    learned, visited, ax = result.reward.require_potential(), np.asarray(result.reward.visited), _axes(ax)
+    dangers, size = -np.asarray(jax.jit(jax.vmap(learned))(visited[:, :-1], visited[:, -1])), visited.shape[1] - 1
+    if not all(0 <= index < size for index in (x, y) if index is not None) or (x is not None and x == y):
         raise InputError(f"x and y must be two different entries of the observation, from 0 to {size - 1}")
-    grid = low + (high - low) * _grid(plane, (mean - low) / (high - low), 48)
-    mesh = ax.pcolormesh(*(grid[..., index] for index in plane), dangers(grid), cmap="Reds", vmin=0, shading="gouraud")
-    ax.figure.colorbar(mesh, ax=ax, label="learned danger")
+    # An entry tells much if the mean danger differs between its quantiles.
+    told = dangers[np.argsort(visited[:, :-1], 0)].reshape(_NUM_QUANTILES, -1, size).mean(1).var(0)
+    ranked = [*(index for index in np.argsort(-told) if index not in (x, y)), size]
+    plane, order = [ranked.pop(0) if index is None else index for index in (x, y)], np.argsort(dangers)
+    dots = ax.scatter(*visited[order][:, plane].T, c=dangers[order], s=8, cmap="coolwarm", vmin=0, linewidths=0)
+    ax.figure.colorbar(dots, ax=ax, label="learned danger")
     labels = [f"observation[{index}]" if index < size else "share of the horizon" for index in plane]
     ax.set(xlabel=labels[0], ylabel=labels[1])
     return ax

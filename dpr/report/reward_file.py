@@ -16,7 +16,7 @@ def save(reward: irl.Reward, file: Path) -> None:
         return {"weights": dict(network.params), "inputs": network.inputs._asdict()}
 
     tree = {"reward": named(reward), "num_choices": reward.num_choices, "is_default": reward.model == irl.DEFAULT_MODEL}
-    tree |= {} if reward.potential is None else {"potential": named(reward.potential)}
+    tree |= {} if reward.potential is None else {"potential": named(reward.potential), "visited": reward.visited}
     np.savez(file, **traverse_util.flatten_dict(tree, sep="/"))
 
 
@@ -29,4 +29,6 @@ def load(file: Path, model: nn.Module | None) -> irl.Reward | None:
         return None
     own, stored = tree["reward"], tree.get("potential")
     danger = stored and potential.Potential(stored["weights"], Moments(**stored["inputs"]), models[1])
-    return irl.Reward(own["weights"], Moments(**own["inputs"]), models[0], int(tree["num_choices"]), danger)
+    return irl.Reward(
+        own["weights"], Moments(**own["inputs"]), models[0], int(tree["num_choices"]), danger, tree.get("visited")
+    )
