@@ -151,7 +151,7 @@ def test_seeds_in_lockstep_execute_little_more_than_the_slowest_needs():
 def test_the_gradient_in_every_traced_setting_matches_finite_differences():
     with jax.enable_x64(True):
         problem, policy = toys.cart(limit=0.85)
-        config = QUICK.replace(rounds=4, updates=2, screen=256, entropy=0.1, max_step=0.05, budget=1e9)
+        config = QUICK.replace(rounds=4, updates=2, screen=256, entropy=0.1, max_step=0.01, budget=1e9)
 
         def score(config):
             state, history = loop.run(KEY, problem, policy, config)
