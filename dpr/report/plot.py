@@ -228,7 +228,8 @@ def danger(result: Refinement, x: int | None = None, y: int | None = None, ax: A
     told = dangers[np.argsort(visited[:, :-1], 0)].reshape(_NUM_QUANTILES, -1, size).mean(1).var(0)
     ranked = [*(index for index in np.argsort(-told) if index not in (x, y)), size]
     plane, order = [ranked.pop(0) if index is None else index for index in (x, y)], np.argsort(dangers)
-    dots = ax.scatter(*visited[order][:, plane].T, c=dangers[order], s=8, cmap="coolwarm", vmin=0, linewidths=0)
+    across, up = visited[order][:, plane].T
+    dots = ax.scatter(across, up, c=dangers[order], s=8, cmap="coolwarm", vmin=0, linewidths=0)
     ax.figure.colorbar(dots, ax=ax, label="learned danger")
     labels = [f"observation[{index}]" if index < size else "share of the horizon" for index in plane]
     ax.set(xlabel=labels[0], ylabel=labels[1])
