@@ -55,9 +55,9 @@ SEEDS = range(int(os.environ.get("SEEDS", 5)))
 STARTS = int(os.environ.get("STARTS", 100_000))
 DEFAULT = dpr.refinement()
 BASELINES = {
-    "Lagrangian, 4 x 4, step 0.03": baselines.LAGRANGIAN.replace(step_size=0.03),
-    "Lagrangian, 4 x 4, step 0.12": baselines.LAGRANGIAN.replace(step_size=0.12),
-    "Lagrangian, 32 x 8": baselines.LAGRANGIAN.replace(step_size=0.12, groups=32, group_size=8, updates=4),
+    "Lagrangian": baselines.LAGRANGIAN,
+    "Lagrangian, 4 x 4, step 0.03": baselines.LAGRANGIAN.replace(groups=4, group_size=4, updates=20, step_size=0.03),
+    "Lagrangian, 4 x 4, step 0.12": baselines.LAGRANGIAN.replace(groups=4, group_size=4, updates=20, step_size=0.12),
     "simulator gradient": dpr.config.compose(baselines.SIMULATOR_GRADIENT),
     "paper": baselines.PAPER,
 }

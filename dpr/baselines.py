@@ -61,9 +61,9 @@ class LagrangianRepair:
     noise: Scalar = parts.rate(0.3, above_zero=True)
     temperature: Scalar = parts.rate(0.05, above_zero=True)
     multiplier_rate: Scalar = parts.rate(10.0)
-    updates: int = parts.size(20, 1, 10**5)
-    groups: int = parts.size(4, 1, 10**6)
-    group_size: int = parts.size(4, 2, 10**6)
+    updates: int = parts.size(8, 1, 10**5)
+    groups: int = parts.size(32, 1, 10**6)
+    group_size: int = parts.size(8, 2, 10**6)
 
     @compiler.program(is_brief=True)
     def init(self, key: jax.Array, evaluator: Evaluator, evidence: Evidence) -> LagrangianState:

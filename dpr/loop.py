@@ -153,10 +153,10 @@ def run(
 
     Example:
         >>> import dpr
-        >>> config = dpr.Config(rounds=2, screen=64, search="halton")
+        >>> config = dpr.Config(rounds=8, screen=64, search="halton")
         >>> state, _ = run(jax.random.key(0), *dpr.tasks.load("cruise"), config)
         >>> str(dpr.Status.of(state.status))
-        'improved'
+        'repaired'
     """
     algorithm = compose(config, demonstrations)
     return advance(key, problem, policy, init(key, problem, policy, algorithm), algorithm.rounds, algorithm)

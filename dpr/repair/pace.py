@@ -13,20 +13,19 @@ from dpr.repair import potential
 from dpr.repair.segments import Segments
 from dpr.types import Array
 
-_FIRST_STEP, _LEAST_STEP = 0.4, 0.02
-_FIRST_TRUST, _LEAST_TRUST, _MOST_TRUST = 3.0, 0.5, 12.0
+_FIRST_STEP, _LEAST_STEP, _MOST_STEP = 0.4, 0.02, 3.0  # it starts short, since the first reward has seen few runs
+_FIRST_TRUST, _LEAST_TRUST, _MOST_TRUST = 3.0, 0.5, 12.0  # at first the longest step is for a policy that always fails
 _MORE_TRUST, _LESS_TRUST = 1.4, 0.6  # factors after an accepted candidate, and after one that was no safer
 _RARE = 0.04  # a lower failure rate counts as this one, since the fixed sample cannot tell them apart
-_MOST_STEP = 3.0
 _STEP_RATE = 0.3  # about the most that the logarithm of the step changes in an update
 _ROUNDING = 1e-3  # slopes this small are no evidence: before a round's first step they are rounding errors
 _DOUBT = 0.2  # the agreement that it takes to keep the step as it is, so that mere noise shrinks it
 _NOISE_RATE, _MOST_LOG_NOISE = 0.25, 1.0  # of the logarithm of the noise: its change in an update, and in all
 _UNFELT, _FELT = 0.02, 0.1  # the spread of a group's costs, over their mean, at which the gain rises and falls
 _GAIN_UP, _GAIN_DOWN, _MOST_LOG_GAIN = 0.5, 0.1, 12.0  # it rises quickly, since nothing is learned until then
-_FIRST_TASK_WEIGHT, _LEAST_TASK_WEIGHT, _MOST_TASK_WEIGHT = 0.3, 0.1, 4.0
+_FIRST_TASK_WEIGHT, _LEAST_TASK_WEIGHT, _MOST_TASK_WEIGHT = 0.3, 0.1, 4.0  # safety leads, unless the return binds
 _HEAVIER, _LIGHTER = 3.0, 0.7  # factors on it after a candidate that only its return stopped, and after any other
-_FIRST_PATIENCE, _MOST_PATIENCE = 3, 10**6
+_FIRST_PATIENCE, _MOST_PATIENCE = 3, 10**6  # the limit only keeps the doubling from overflowing
 _FORGETTING = 0.3  # of the usual length, in each update
 
 

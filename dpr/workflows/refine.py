@@ -167,6 +167,8 @@ def _notes(run: Progress, status: Status, details: assess.Details) -> list[str]:
         notes.append("Some runs reach NaN or infinity: check the policy's weights, the time step and the box.")
     if not status.is_clean and hasattr(run.algorithm.accept, "notes"):
         notes += run.algorithm.accept.notes(run.state.accept)
+    if episodes and episodes.is_evasive:
+        notes.append(f"{episodes.cut_short:,} of the fixed runs meet the rule by ending early. {ending.ADVICE}")
     if details.beyond_saving is not None:
         notes.append(str(details.beyond_saving))
     if status in (Status.IMPROVED, Status.NOT_REPAIRED):
@@ -176,8 +178,6 @@ def _notes(run: Progress, status: Status, details: assess.Details) -> list[str]:
             f"The failures have moved: {counts.newly_broken:,} of the {counts.after:,} fresh runs that fail were safe "
             "under the original policy."
         )
-    if episodes and episodes.is_evasive:
-        notes.append(f"{episodes.cut_short:,} of the fixed runs meet the rule by ending early. {ending.ADVICE}")
     if run.inherited:
         notes.append(
             f"The first {run.inherited} round(s) are from a checkpoint that could not be matched to this problem. "
@@ -190,10 +190,11 @@ def _notes(run: Progress, status: Status, details: assess.Details) -> list[str]:
 
 
 def _limits_reached(run: Progress, is_explained: bool) -> list[str]:
-    """Why the loop stopped, unless it stalled and another note says why."""
+    """Why the loop stopped. If it stopped by itself and another note says what binds, there is nothing to add."""
     rounds, budget = run.algorithm.rounds, run.algorithm.budget
     if Status.of(run.state.status).is_clean:
-        return ["The last search missed failures that the report found; raise screen, or budget if there is one."]
+        missed = "The last search missed failures that the report found; raise screen, or budget if there is one."
+        return [] if is_explained else [missed]
     if run.state.is_stalled:
         advice = "larger updates, such as groups=32 and sample=512, may let it go on"
         return [] if is_explained else [f"The repair stopped after {STALL} rounds with no progress; {advice}."]
