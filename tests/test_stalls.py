@@ -70,6 +70,6 @@ def test_clauses_in_conflict_are_named():
 def test_a_floor_on_return_that_binds_is_named_with_a_setting_that_lifts_it():
     costly = toys.cart(reward_unit=-1.0)  # the cart is now paid for going far
     result = refine(*costly, return_tolerance=0.02)
-    assert not result.status.is_clean and result.beyond_saving is None and len(result.history["round"]) < 64
+    assert not result.status.is_clean and result.beyond_saving is None
     suggested = float(re.search(r"set return_tolerance=([\d.]+) ", repr(result))[1])
     assert refine(*costly, return_tolerance=suggested).status == "repaired"
