@@ -4,6 +4,9 @@ from collections.abc import Callable
 
 import flax.linen as nn
 import jax
+import jax.numpy as jnp
+
+from dpr.types import Params
 
 
 class MLP(nn.Module):
@@ -21,3 +24,8 @@ class MLP(nn.Module):
         initial = nn.initializers.variance_scaling(self.output_scale, "fan_in", "uniform")
         x = nn.Dense(self.sizes[-1], kernel_init=initial)(x)
         return x if self.limit is None else self.limit * nn.tanh(x)
+
+
+def first_params(key: jax.Array, model: nn.Module, num_inputs: int) -> Params:
+    """A model's initial weights in JAX's present precision. Flax makes them float32, even in 64-bit mode."""
+    return jax.tree.map(lambda x: x.astype(float), model.init(key, jnp.zeros(num_inputs)))

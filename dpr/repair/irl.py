@@ -12,7 +12,7 @@ import optax
 
 from dpr.errors import InputError
 from dpr.evidence.scales import Moments, features, flatten
-from dpr.policy.networks import MLP
+from dpr.policy.networks import MLP, first_params
 from dpr.repair.potential import Potential
 from dpr.types import Array, Observation, Params, Scalar
 
@@ -67,8 +67,7 @@ class Fit(NamedTuple):
 
 def init(key: jax.Array, inputs: Moments, num_choices: int, model: nn.Module | None = None) -> Fit:
     model = model or DEFAULT_MODEL
-    params = model.init(key, jnp.zeros(len(inputs.mean) + 1))  # Flax makes them float32, even in 64-bit mode
-    params = jax.tree.map(lambda x: x.astype(float), params)
+    params = first_params(key, model, len(inputs.mean) + 1)
     return Fit(Reward(params, inputs, model, num_choices), _OPTIMISER.init(params))
 
 

@@ -15,7 +15,7 @@ import jax.numpy as jnp
 import optax
 
 from dpr.evidence.scales import Moments, root
-from dpr.policy.networks import MLP
+from dpr.policy.networks import MLP, first_params
 from dpr.repair.segments import Segments
 from dpr.types import Params, Scalar
 
@@ -67,8 +67,7 @@ class Fit(NamedTuple):
 
 def init(key: jax.Array, num_features: int, model: nn.Module | None = None) -> Fit:
     model, ones = model or DEFAULT_MODEL, jnp.ones(num_features)
-    params = model.init(key, jnp.zeros(num_features + 1))  # Flax makes them float32, even in 64-bit mode
-    params = jax.tree.map(lambda x: x.astype(float), params)
+    params = first_params(key, model, num_features + 1)
     return Fit(Potential(params, Moments(0 * ones, ones), model), _OPTIMISER.init(params))
 
 

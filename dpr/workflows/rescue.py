@@ -1,6 +1,6 @@
 """Whether any actions could save the starts that still fail, and if not, why.
 
-From each start, the cross-entropy method looks for offsets to the policy's raw output that make the run safe. That it
+From each start, an evolution strategy looks for offsets to the policy's raw output that make the run safe. That it
 finds none is evidence, and no proof.
 
 Axis letters: M starts, P attempts from each at a time, K pieces of an attempt, C clauses.
@@ -44,7 +44,7 @@ class BeyondSaving:
     conflict: tuple[str, ...]  # clauses that could each be met, but not together
 
     def __str__(self) -> str:
-        place = ", ".join(f"{name} in [{low:.4g}, {high:.4g}]" for name, (low, high) in self.region.items())
+        place = describe(self.region)
         found = f"No actions were found that save {self.count} of the {self.tried} failing starts that were tried"
         found += f", or about {100 * self.share:.2g}% of the box" * (self.share > 0) + f", within {place}" * bool(place)
         if self.conflict:
@@ -96,6 +96,11 @@ def region(problem: Problem, values: Array) -> dict[str, tuple[float, float]]:
     """The smallest box around some conditions [M, D], in the coordinates that vary."""
     sides = zip(problem.box.labels, values.min(0), values.max(0), problem.box.is_free, strict=True)
     return {name: (float(low), float(high)) for name, low, high, is_free in sides if is_free}
+
+
+def describe(sides: dict[str, tuple[float, float]]) -> str:
+    """A region in words."""
+    return ", ".join(f"{name} in [{low:.4g}, {high:.4g}]" for name, (low, high) in sides.items())
 
 
 def _fails(runs: Runs) -> np.ndarray:

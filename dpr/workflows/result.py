@@ -15,7 +15,7 @@ from dpr.problem import Problem
 from dpr.repair.irl import Reward
 from dpr.types import Params, PyTree
 from dpr.workflows.harm import Harm
-from dpr.workflows.rescue import BeyondSaving, region
+from dpr.workflows.rescue import BeyondSaving, describe, region
 from dpr.workflows.runs import Counterexample, Runs
 from dpr.workflows.verify import Verdict
 
@@ -28,7 +28,7 @@ class Unresolved:
     region: dict[str, tuple[float, float]]
 
     def __str__(self) -> str:
-        place = ", ".join(f"{name} in [{low:.4g}, {high:.4g}]" for name, (low, high) in self.region.items())
+        place = describe(self.region)
         return f"'{self.clause}' still fails" + (f" within {place}" if place else "")
 
 
